@@ -1,0 +1,1 @@
+"""Walk the recorded graph: kinds, sums, the audit and memory."""

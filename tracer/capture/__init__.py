@@ -1,0 +1,1 @@
+"""Run a module on the meta device and record every operator."""

@@ -1,0 +1,1 @@
+"""Devices, and the time that a trace takes on them."""

@@ -1,0 +1,24 @@
+"""Upper limits, far above real use, past which input is refused at once."""
+
+from numbers import Integral
+
+from tracer.errors import TraceError
+
+MAX_SEQ_LEN = 2**24
+MAX_BATCH_SIZE = 2**20
+MAX_GRAD_ACCUM = 2**20
+MAX_DEVICES = 2**20
+MAX_LAYERS = 4096
+MAX_CONFIG_BYTES = 2**24
+MAX_OPERATORS = 2**24
+MAX_VALUE_ELEMENTS = 2**28  # of one tensor that must really be computed, to follow a branch or count a mask
+MAX_MASK_TILES = 2**31  # looked at for one mask with no structure
+
+
+def checked_count(name: str, value: object, limit: int) -> int:
+    """`value` as an int, if it is a whole number from 1 to `limit`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TraceError(f"{name} must be a whole number, not {value!r}. Pass an int from 1 to {limit:,}.")
+    if not 1 <= int(value) <= limit:
+        raise TraceError(f"{name} is {int(value):,}, which is out of range. Pass a number from 1 to {limit:,}.")
+    return int(value)

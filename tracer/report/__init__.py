@@ -1,0 +1,1 @@
+"""Tables, summaries and files. Nothing here changes a figure."""
