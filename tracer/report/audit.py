@@ -1,0 +1,70 @@
+"""The way from the rule of thumb to the traced total, as a table and as a sentence."""
+
+from tracer.analysis.ledger import Ledger
+from tracer.report import units
+from tracer.report.display import Column, Record, ScreenTable, Table, Tabular
+
+REASONS = {
+    "embedding": "a table lookup multiplies nothing",
+    "attention": "scores and weighted values, which have no weights",
+    "norm": "their arithmetic, less the rule's share",
+    "elementwise": "activations, residuals, biases and the like",
+    "shared_weights": "weights used in several products",
+    "idle_experts": "experts that a token is not routed to",
+    "frozen_weights": "weights that get no gradient",
+    "unused_weights": "weights that never ran",
+    "weight_reuse": "weights see more or fewer rows than tokens",
+    "skipped_gradients": "inputs that need no gradient",
+    "other_products": "products with no weight, outside attention",
+    "optimizer": "the update of the weights",
+    "sharding": "work that other devices do",
+}
+
+
+def rule_name(ledger: Ledger) -> str:
+    return "6N" if ledger.setup.mode == "train" else "2N"
+
+
+def verdict(ledger: Ledger) -> str:
+    """How far off the rule is, and the terms most to blame."""
+    rule, total, name = ledger.audit["rule"], ledger.total.flops, rule_name(ledger)
+    if total == rule:
+        return f"{units.flops(total)}, exactly what the {name} rule gives."
+    if rule == 0:
+        return f"{units.flops(total)}, all of it missed by the {name} rule, which gives 0."
+    if total >= 2 * rule:
+        gap = f"{units.significant(total / rule, 3)} times"
+    else:
+        gap = f"{units.percent(abs(total - rule) / rule)} {'more' if total > rule else 'less'} than"
+    terms = sorted((item for item in ledger.audit.items() if item[0] != "rule"), key=lambda item: -abs(item[1]))
+    causes = [
+        f"{term.replace('_', ' ')} {units.signed_percent(value / rule)}"
+        for term, value in terms[:3]
+        if 20 * abs(value) >= abs(terms[0][1])
+    ]
+    return f"{units.flops(total)}, {gap} the {name} rule gives: {', '.join(causes)}."
+
+
+class Audit(Tabular, dict[str, int]):
+    """A dict of signed terms that sum to the trace's `flops` exactly. It prints as a table."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        dict.__init__(self, ledger.audit)
+        self._ledger = ledger
+
+    def table(self) -> Table:
+        ledger, name = self._ledger, rule_name(self._ledger)
+        rule = f"{name[0]} x {units.count(ledger.params)} parameters x {units.plural(ledger.setup.tokens, 'token')}"
+        reasons = {"rule": rule, **REASONS}
+
+        def record(term: str, value: int) -> Record:
+            share = units.ratio(value, ledger.audit["rule"])
+            return {"term": term, "flops": value, "share_of_rule": share, "reason": reasons.get(term, "")}
+
+        columns = [
+            Column("term", "audit"),
+            Column("flops", "FLOPs", units.flops),
+            Column("share_of_rule", f"of {name}", units.percent),
+            Column("reason", "why"),
+        ]
+        return ScreenTable(columns, [record(*item) for item in self.items()], record("traced", ledger.total.flops))

@@ -1,0 +1,114 @@
+"""A trace on one screen."""
+
+from collections.abc import Iterator, Sequence
+
+from tracer.analysis.ledger import Ledger, Setup
+from tracer.report import units
+from tracer.report.audit import Audit, verdict
+from tracer.report.breakdown import Breakdown
+from tracer.report.display import Block, Document, Facts, Paragraph, Title
+from tracer.report.folding import fold
+from tracer.report.memory import PARTS
+
+SCREEN_LINES = 40
+FEWEST_LAYER_ROWS = 4
+SENTENCES_SHOWN = 5  # of assumptions, and of notes
+NAMES_SHOWN = 3
+
+Fact = tuple[str, str]
+
+
+def summary(ledger: Ledger) -> list[Block]:
+    """The verdict, the audit, the layers and the facts. The layers get the lines that the rest leaves."""
+    above: list[Block] = [Title(title(ledger.setup)), Paragraph(verdict(ledger)), Audit(ledger).table()]
+    below = Facts(facts(ledger, SENTENCES_SHOWN))
+    taken = len(str(Document([*above, below])).splitlines()) + 4  # heading, rule, total and a blank line
+    return [*above, Breakdown(ledger, "layer").folded(max(FEWEST_LAYER_ROWS, SCREEN_LINES - taken)), below]
+
+
+def title(setup: Setup) -> str:
+    batch = f"batch {setup.batch_size:,}"
+    if setup.grad_accum > 1:
+        batch += f" x {setup.grad_accum:,} accumulated"
+    if setup.mode == "decode":
+        return f"{setup.name}: decode step at a context of {units.plural(setup.seq_len, 'token')}, {batch}"
+    step = "training step" if setup.mode == "train" else "forward pass"
+    return f"{setup.name}: {step} over {units.plural(setup.seq_len, 'token')}, {batch}"
+
+
+def facts(ledger: Ledger, limit: int | None = None) -> list[Fact]:
+    return [
+        *_what_ran(ledger),
+        *_work(ledger),
+        *(_memory(ledger) if ledger.setup.mode != "forward" else ()),
+        *_sentences("Assumed", ledger.assumptions, "assumptions", limit),
+        *_sentences("Note", ledger.notes, "notes", limit),
+    ]
+
+
+def _what_ran(ledger: Ledger) -> Iterator[Fact]:
+    setup = ledger.setup
+    precision = f"{setup.dtype} weights, " + (f"autocast to {setup.autocast}" if setup.autocast else "no autocast")
+    yield "Input", f"{setup.inputs or 'none'}; {precision}"
+    counts = [f"{ledger.params:,}", f"{units.count(ledger.matmul_params)} in matrix products"]
+    if ledger.active_params != ledger.params:
+        counts.append(f"{units.count(ledger.active_params)} active")
+    if setup.mode == "train" and ledger.trainable_params != ledger.params:
+        counts.append(f"{units.count(ledger.trainable_params)} trainable")
+    yield "Parameters", "; ".join(counts)
+    if setup.parallel is not None and setup.parallel.devices > 1:
+        layout = setup.parallel
+        axes = [f"{axis}={size}" for axis in ("dp", "fsdp", "tp") if (size := getattr(layout, axis)) > 1]
+        stage = f", ZeRO stage {layout.zero}" if layout.fsdp > 1 else ""
+        yield "Layout", f"{', '.join(axes)}{stage}; figures are for one of {layout.devices:,} devices"
+    if setup.loss:
+        yield "Loss", setup.loss
+    if ledger.never_ran:
+        names = [group.label for group in fold(dict.fromkeys(ledger.never_ran))]
+        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+        yield "Never ran", "; ".join(names[:NAMES_SHOWN]) + more
+
+
+def _work(ledger: Ledger) -> Iterator[Fact]:
+    total, tokens = ledger.total, ledger.setup.tokens
+    per_token = f"; {units.flops(total.flops / tokens)} per token" if tokens else ""
+    yield "FLOPs", f"{total.matmul_flops:,} matmul + {units.flops(total.vector_flops)} vector{per_token}"
+    beside = {"masked": total.masked_flops, "recomputed": total.recomputed_flops, "wasted": total.wasted_flops}
+    if left_out := [f"{units.flops(value)} {name}" for name, value in beside.items() if value]:
+        run = f"; kernels run {units.flops(total.hardware_flops)}" if total.hardware_flops != total.flops else ""
+        yield "Not counted", ", ".join(left_out) + run
+    if ledger.crossover is not None:
+        yield "Crossover", f"attention costs as much as the weights from {units.plural(ledger.crossover, 'token')}"
+
+
+def _memory(ledger: Ledger) -> Iterator[Fact]:
+    footprint = ledger.footprint
+    memory = footprint.memory
+    parts = [f"{name.replace('kv_', '')} {units.size(size)}" for name in PARTS if (size := getattr(memory, name))]
+    yield "Memory", f"peak {units.size(memory.peak)}" + (f"; {', '.join(parts)}" if parts else "")
+    if ledger.setup.mode == "train":
+        yield "Recipe", _recipe(ledger)
+    else:
+        cache = f"; the cache grows by {units.binary_size(footprint.kv_bytes_per_token)} per token"
+        yield "Traffic", f"at least {units.size(footprint.min_bytes)}{cache if footprint.kv_bytes_per_token else ''}"
+
+
+def _recipe(ledger: Ledger) -> str:
+    memory, trainable = ledger.footprint.memory, ledger.trainable_params
+    parts = [ledger.setup.optimizer or "no optimizer"]
+    if ledger.setup.recompute:
+        parts.append("every block recomputed")
+    if trainable:
+        has_frozen = trainable < ledger.params
+        held = memory.gradients + memory.optimizer + (0 if has_frozen else memory.weights)
+        beside = ", beside the weights" if has_frozen else ""
+        parts.append(f"{units.significant(held / trainable, 3)} bytes per trainable parameter{beside}")
+    return "; ".join(parts)
+
+
+def _sentences(label: str, sentences: Sequence[str], attribute: str, limit: int | None) -> Iterator[Fact]:
+    shown = sentences[:limit]
+    for sentence in shown:
+        yield label, sentence
+    if len(sentences) > len(shown):
+        yield label, f"{len(sentences) - len(shown):,} more are in `{attribute}`, and in the JSON and HTML reports."
