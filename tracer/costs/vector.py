@@ -1,0 +1,67 @@
+"""Pointwise operators, reductions, scans, softmax and losses."""
+
+from tracer.capture.records import Call
+from tracer.costs.cost import Cost
+from tracer.costs.per_element import FLOPS, POINTWISE, SWEEPS, base_name, names
+from tracer.costs.registry import cost_rule
+from tracer.costs.traffic import kernel, nbytes, sources
+
+
+def _per_output(call: Call) -> int:
+    name, given = base_name(call), call.arguments
+    if given.get("approximate") == "tanh":
+        return FLOPS[name.replace("gelu", "gelu_tanh")]
+    if name == "clamp":
+        return FLOPS["clamp_min"] * sum(given[bound] is not None for bound in ("min", "max"))
+    if name in ("add", "sub", "rsub") and given.get("alpha", 1) != 1:
+        return FLOPS[name] + FLOPS["mul"]
+    return FLOPS[name]
+
+
+@cost_rule("elementwise", *names(POINTWISE))
+def pointwise(call: Call) -> Cost:
+    return kernel(call, _per_output(call) * call.out.numel)
+
+
+@cost_rule("elementwise", *names(SWEEPS))
+def sweep(call: Call) -> Cost:
+    """Work in proportion to the input, whatever the size of the result."""
+    return kernel(call, FLOPS[base_name(call)] * max(spec.numel for spec in sources(call)))
+
+
+@cost_rule("elementwise", "trace")
+def diagonal_sum(call: Call) -> Cost:
+    matrix = call["self"]
+    return kernel(call, FLOPS["sum"] * min(matrix.shape), read=min(matrix.shape) * matrix.itemsize)
+
+
+@cost_rule("elementwise", "nll_loss_forward", "nll_loss2d_forward")
+def negative_log_likelihood(call: Call) -> Cost:
+    """Only each target's own score is read."""
+    target = call["target"]
+    read = target.numel * call["self"].itemsize + nbytes((target, call["weight"]))
+    return kernel(call, FLOPS["nll_loss"] * target.numel, read=read)
+
+
+@cost_rule("elementwise", "nll_loss_backward", "nll_loss2d_backward")
+def negative_log_likelihood_backward(call: Call) -> Cost:
+    """Zeros, with one value for each target. The scores give only the shape."""
+    read = nbytes(sources(call)) - call["self"].nbytes
+    return kernel(call, FLOPS["nll_loss"] * call["target"].numel, read=read)
+
+
+@cost_rule("elementwise", "_ctc_loss", "_ctc_loss_backward")
+def connectionist_temporal_classification(call: Call) -> Cost:
+    """One pass over the lattice of alignments: [batch, time, 2 * target length + 1]."""
+    lattice = call.arguments.get("log_alpha") or call.outputs[1]
+    return kernel(call, FLOPS["ctc_loss"] * lattice.numel)
+
+
+@cost_rule("elementwise", "_cdist_forward", "_pdist_forward")
+def distances(call: Call) -> Cost:
+    return kernel(call, FLOPS["distance"] * call.out.numel * call.inputs[0].shape[-1])
+
+
+@cost_rule("elementwise", "_cdist_backward", "_pdist_backward")
+def distances_backward(call: Call) -> Cost:
+    return kernel(call, FLOPS["distance_backward"] * call["grad"].numel * call.out.shape[-1])
