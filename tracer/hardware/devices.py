@@ -1,0 +1,175 @@
+"""Accelerators: the catalogue, the names that people call them by, and devices of the user's own."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from tracer.errors import TraceError, near_names
+from tracer.hardware.calibration import TYPICAL, Calibration, calibrations
+from tracer.hardware.checks import checked_positive
+from tracer.limits import MAX_DEVICES, checked_count
+
+PRECISIONS = {  # the short name of each, and torch's
+    "fp64": "float64",
+    "fp32": "float32",
+    "tf32": "tf32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp8": "float8",
+    "fp4": "float4",
+    "int8": "int8",
+}
+_BRANDS = re.compile("nvidia|geforce|tesla|rtx|amd|instinct|google|tpu|intel|habana|gpu")
+_VARIANT = re.compile(r"sxm|pcie|nvl|\d+gb")
+
+
+def precision_of(dtype: object) -> str:
+    """The catalogue's name for a dtype: "bf16" is "bfloat16", and torch.float8_e4m3fn is "float8"."""
+    name = str(dtype).lower().removeprefix("torch.").partition("_")[0]
+    return PRECISIONS.get(name, name)
+
+
+@dataclass(frozen=True)
+class Device:
+    """One accelerator, by the figures on its data sheet.
+
+    >>> Device("mine", memory_gb=48, bandwidth_gb_s=1000, tflops={"bf16": 300, "fp32": 40}).peak("bfloat16")
+    300000000000000.0
+    """
+
+    name: str
+    _: KW_ONLY
+    memory_gb: float
+    bandwidth_gb_s: float
+    tflops: Mapping[str, float] = field(hash=False)
+    """Dense peaks by dtype, never the figures with sparsity."""
+    scale_up_gb_s: float | None = None
+    """To the other devices of its node: one direction, summed over links."""
+    switched: bool = True
+    """Whether one peer can have all of that rate. If not, each has a link of its own."""
+    node_size: int = 8
+    network_gb_s: float = 50
+    """To other nodes, per device and direction. This belongs to the cluster: 50 is a 400 Gb/s card each."""
+    note: str = field(default="", repr=False)
+    sources: tuple[str, ...] = field(default=(), repr=False)
+    calibration: Calibration = field(default_factory=lambda: calibrations()[TYPICAL], repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.isprintable() or not self.name:
+            raise TraceError(f"A device's name must be one line of text, not {self.name!r}. Pass one like 'my-gpu'.")
+        checked_positive("memory_gb", self.memory_gb, "gigabytes, such as 80")
+        checked_positive("bandwidth_gb_s", self.bandwidth_gb_s, "GB/s, such as 3350")
+        checked_positive("network_gb_s", self.network_gb_s, "GB/s, such as 50")
+        checked_count("node_size", self.node_size, MAX_DEVICES)
+        if self.scale_up_gb_s is not None:
+            checked_positive("scale_up_gb_s", self.scale_up_gb_s, "GB/s, such as 450")
+        object.__setattr__(self, "tflops", _checked_peaks(self.tflops))
+
+    @staticmethod
+    def like(device: "str | Device", /, **changes: Any) -> "Device":
+        """A known device with some figures changed. Peaks that `tflops` does not name stay.
+
+        >>> Device.like("h100", memory_gb=96, tflops={"fp32": 494.5}).tflops["bfloat16"]
+        989.0
+        """
+        known = find_device(device)
+        if "tflops" in changes:
+            changes["tflops"] = {**known.tflops, **_checked_peaks(changes["tflops"])}
+        return replace(known, **{"name": f"{known.name} (changed)", **changes})
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether its kernel times were fitted to measurements of this very device."""
+        return self.name != TYPICAL and self.calibration.name == self.name
+
+    @property
+    def memory(self) -> int:
+        """Bytes for tensors. A marketed GB is nearer 2^30 bytes than 10^9; the 7% between is left to the runtime."""
+        return round(self.memory_gb * 1e9)
+
+    @property
+    def bandwidth(self) -> float:
+        """Bytes per second."""
+        return self.bandwidth_gb_s * 1e9
+
+    def peak(self, dtype: object = None) -> float:
+        """Dense FLOP/s in `dtype`; by default in 16 bits."""
+        if dtype is None:
+            dtype = "bfloat16" if "bfloat16" in self.tflops else "float16"
+        precision = precision_of(dtype)
+        if precision not in self.tflops:
+            raise TraceError(
+                f"No {precision} peak is known for {self.name}, only {', '.join(self.tflops)}. Use one of those "
+                f"dtypes, or give the peak with tracer.Device.like(device, tflops={{{precision!r}: ...}})."
+            )
+        return self.tflops[precision] * 1e12
+
+
+def _checked_peaks(tflops: object) -> dict[str, float]:
+    if not isinstance(tflops, Mapping) or not tflops:
+        raise TraceError(f"tflops must map dtypes to dense TFLOP/s, not be {tflops!r}. Pass {{'bfloat16': 989}}.")
+    for dtype in tflops:
+        if precision_of(dtype) not in PRECISIONS.values():
+            raise TraceError(f"tflops names the unknown dtype {dtype!r}. Use one of: {', '.join(PRECISIONS.values())}.")
+    return {
+        precision_of(dtype): checked_positive(f"tflops[{dtype!r}]", peak, "TFLOP/s, such as 989")
+        for dtype, peak in tflops.items()
+    }
+
+
+@cache
+def _entries() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files(__package__).joinpath("devices.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def catalogue() -> dict[str, Device]:
+    """Every known device, by name."""
+    fitted = calibrations()
+    return {
+        name: Device(
+            name,
+            **{key: value for key, value in entry.items() if key not in ("words", "aliases", "sources")},
+            sources=tuple(entry["sources"]),
+            calibration=fitted.get(name, fitted[TYPICAL]),
+        )
+        for name, entry in _entries().items()
+    }
+
+
+def _squashed(name: str) -> str:
+    return _BRANDS.sub("", re.sub(r"[\s_-]", "", name.lower()))
+
+
+def _spellings(name: str) -> str:
+    """A pattern for a device's model, followed by any words that are true of it and by no others."""
+    entry = _entries()[name]
+    parts = name.split("_")
+    models = ["".join(part for part in parts if not _VARIANT.fullmatch(part)), *entry.get("aliases", ())]
+    words = [*filter(_VARIANT.fullmatch, parts), *entry.get("words", ()), f"{entry['memory_gb']}(g|gb|gib)"]
+    return f"({'|'.join(map(_squashed, models))})({'|'.join(words)})*"
+
+
+def find_device(device: str | Device) -> Device:
+    """The catalogue's device of that name, however it is spelt.
+
+    >>> find_device("NVIDIA A100-SXM4-40GB").name
+    'a100_sxm_40gb'
+    """
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str):
+        raise TraceError(f"device must be a name or a tracer.Device, not {device!r}. Pass one such as 'h100'.")
+    typed = _squashed(device)
+    for name, known in catalogue().items():
+        if re.fullmatch(_spellings(name), typed):
+            return known
+    near = near_names(typed[:100], catalogue())
+    raise TraceError(
+        f"The device {device[:100]!r} is not in the catalogue.{near} "
+        "`tracer list` shows all of them, and tracer.Device defines another."
+    )

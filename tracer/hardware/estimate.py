@@ -1,0 +1,275 @@
+"""A trace on a device: its bounds, its predicted time, whether it fits, and what a measured time means."""
+
+from collections import defaultdict
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+from tracer.analysis.ledger import Ledger, Transfer
+from tracer.errors import TraceError
+from tracer.hardware import capacity
+from tracer.hardware.checks import checked_positive
+from tracer.hardware.collectives import crosses_nodes
+from tracer.hardware.devices import Device, find_device
+from tracer.hardware.schedule import Peaks, Priced, Schedule, schedule
+from tracer.hardware.utilisation import Reading, verdict
+from tracer.limits import MAX_DEVICES, checked_count
+
+CONVENTIONS = {"causal": False, "megatron": False, "palm": True}  # whether masked pairs count as the model's FLOPs
+
+
+class Timing(NamedTuple):
+    """A group of kernels on one device."""
+
+    flops: int  # all that they run
+    bytes: int
+    seconds: float
+    bound: str  # the higher roof: "compute" or "memory"; for collectives, "network"
+
+    @property
+    def intensity(self) -> float:
+        """FLOPs per byte."""
+        return self.flops / self.bytes if self.bytes else 0.0
+
+
+class Budget(NamedTuple):
+    """A whole training run."""
+
+    tokens: float
+    flops: float
+    mfu: float
+    seconds: float
+    gpu_hours: float
+    rule_flops: float  # by 6N
+    rule_seconds: float  # by 6N, at the same MFU
+
+
+class Estimate:
+    """One step of a trace on `devices` devices. Times are estimates; the counts behind them are exact."""
+
+    def __init__(self, ledger: Ledger, device: str | Device, devices: int | None = None, tuned: bool = False) -> None:
+        parallel = ledger.setup.parallel
+        traced = parallel.devices if parallel else 1
+        self.ledger = ledger
+        self.device = find_device(device)
+        self.devices = traced if devices is None else checked_count("devices", devices, MAX_DEVICES)
+        self.tuned = tuned
+        if not isinstance(tuned, bool):
+            raise TraceError(f"tuned must be True or False, not {tuned!r}.")
+        if traced > 1 and self.devices != traced:
+            raise TraceError(
+                f"This trace is of one of {traced:,} devices, so it cannot be timed on {self.devices:,}. "
+                "Leave `devices` out, or trace again with another `parallel`."
+            )
+        training = ledger.setup.mode == "train"
+        self._ideal_split = self.devices // traced
+        self._split = 1 if training else self._ideal_split  # devices that share the traced work
+        self.replicas = (parallel.replicas if parallel else 1) * (self._ideal_split if training else 1)
+        self._peaks = Peaks(ledger.rows, self.device)
+
+    # The job
+
+    @property
+    def global_batch(self) -> int:
+        """Sequences in one step of the whole job."""
+        return self.ledger.setup.batch_size * self.ledger.setup.grad_accum * self.replicas
+
+    @property
+    def tokens(self) -> int:
+        """Tokens in one step of the whole job."""
+        return self.ledger.setup.tokens * self.replicas
+
+    # The roofline
+
+    @property
+    def peak(self) -> float:
+        """One device's FLOP/s in the dtype of most of the products."""
+        return self.device.peak(next(iter(self._peaks.major), self._peaks.slowest))
+
+    @property
+    def ridge(self) -> float:
+        """The FLOPs per byte above which arithmetic binds."""
+        return self.peak / self.device.bandwidth
+
+    @property
+    def intensity(self) -> float:
+        """The step's FLOPs per byte that no fusion avoids."""
+        min_bytes = self.ledger.footprint.min_bytes
+        return self.ledger.total.flops / min_bytes if min_bytes else 0.0
+
+    @cached_property
+    def compute_seconds(self) -> float:
+        """The model's FLOPs, each at the peak of its dtype."""
+        seconds = sum(row.kernel.cost.flops * row.calls / self._peaks.of(row.kernel) for row in self.ledger.rows)
+        return seconds / self._split
+
+    @property
+    def memory_seconds(self) -> float:
+        """`min_bytes` at full bandwidth."""
+        return self.ledger.footprint.min_bytes / self.device.bandwidth / self._split
+
+    @property
+    def bound(self) -> str:
+        return "compute" if self.compute_seconds >= self.memory_seconds else "memory"
+
+    # The prediction
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The predicted step, in kernels, waits for launches and communication."""
+        rows = self.ledger.footprint.tuned_rows if self.tuned else self.ledger.rows
+        splits = {"forward": self._split, "backward": self._split, "optimizer": self._ideal_split}
+        return schedule(rows, self._peaks, splits, self.ledger.setup.grad_accum, eager=not self.tuned)
+
+    @property
+    def seconds(self) -> float:
+        return self.schedule.seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of the whole job."""
+        return self.tokens / self.seconds if self.seconds else inf
+
+    @property
+    def time_to_first_token(self) -> float:
+        """Seconds to read the prompts of a forward trace."""
+        self._require("forward", "The time to the first token")
+        return self.seconds
+
+    @property
+    def time_per_output_token(self) -> float:
+        """Seconds between two tokens of one sequence in a decode trace."""
+        self._require("decode", "The time per output token")
+        return self.seconds
+
+    def by(self, key: str) -> dict[str, Timing]:
+        """Kernel time under "op", "kind", "module", "layer" or "phase". The rest of `seconds` is waits for launches."""
+        label = self.ledger.label(key)
+        groups: dict[str, list[Priced]] = defaultdict(list)
+        for priced in self.schedule.rows:
+            groups[label(priced.row)].append(priced)
+        return {name: self._timing(group) for name, group in groups.items()}
+
+    def _timing(self, group: list[Priced]) -> Timing:
+        flops = sum(row.kernel.cost.hardware_flops * row.calls // split for row, split, *_ in group)
+        nbytes = sum(row.kernel.cost.bytes * row.calls // split for row, split, *_ in group)
+        if all(priced.row.kernel.kind == "collective" for priced in group):
+            bound = "network"
+        else:
+            compute = sum(priced.compute_seconds for priced in group)
+            bound = "compute" if compute > nbytes / self.device.bandwidth else "memory"
+        return Timing(flops, nbytes, sum(priced.seconds for priced in group), bound)
+
+    # Memory
+
+    @property
+    def bytes_per_device(self) -> int:
+        """The peak of tensor memory on one device."""
+        return capacity.bytes_per_device(self.ledger, self._ideal_split)
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_per_device <= self.device.memory
+
+    @property
+    def largest_batch(self) -> int | None:
+        """The largest `batch_size` that fits at this length, scaled from the traced one; None if any would."""
+        return capacity.largest_batch(self.ledger, self._ideal_split, self.device.memory)
+
+    # Utilisation, from a measured step time
+
+    def mfu(self, seconds: float, *, convention: str = "causal", peak: object = None) -> float:
+        """Model FLOPs per second over the dense peak: the 16-bit one, or that of the dtype `peak`.
+
+        The "causal" convention (Megatron's) leaves masked pairs out of attention; "palm" counts them.
+        """
+        total = self.ledger.total
+        masked = total.masked_flops if _counts_masked(convention) else 0
+        return self._share_of_peak(total.flops + masked, seconds, peak)
+
+    def hfu(self, seconds: float, *, convention: str = "causal", peak: object = None) -> float:
+        """As `mfu`, of all that the kernels run."""
+        total = self.ledger.total
+        skipped = max(total.masked_flops - total.masked_run_flops, 0) if _counts_masked(convention) else 0
+        return self._share_of_peak(total.hardware_flops + skipped, seconds, peak)
+
+    def mbu(self, seconds: float) -> float:
+        """`min_bytes` per second over the bandwidth."""
+        return self.memory_seconds / _checked_seconds(seconds)
+
+    def reading(self, seconds: float) -> Reading:
+        """Every utilisation of a measured step, and what they mean."""
+        mfu, mbu = self.mfu(seconds), self.mbu(seconds)
+        palm_mfu = self.mfu(seconds, convention="palm")
+        return Reading(seconds, mfu, palm_mfu, self.hfu(seconds), mbu, verdict(self.compute_seconds / seconds, mbu))
+
+    def _share_of_peak(self, flops: int, seconds: float, dtype: object) -> float:
+        return flops / self._split / self.device.peak(dtype) / _checked_seconds(seconds)
+
+    # A whole run
+
+    def budget(self, tokens: float, mfu: float | None = None) -> Budget:
+        """Training on `tokens` tokens, at the given MFU or else at the predicted speed."""
+        self._require("train", "A training time")
+        tokens = checked_positive("tokens", tokens, "a count, such as 2e12")
+        total = self.ledger.total.flops
+        if not total:
+            raise TraceError("This step has no FLOPs, so it has no training time. Check what was traced.")
+        if mfu is None:
+            mfu = self.mfu(self.seconds)
+        elif checked_positive("mfu", mfu, "a fraction, such as 0.4") > 1:
+            raise TraceError(f"mfu is {mfu}, which is above 100%. Pass a fraction, such as 0.4 for 40%.")
+        flops = total * self.devices * tokens / self.tokens
+        seconds = flops / (self.devices * self.device.peak() * mfu)
+        by_rule = self.ledger.audit["rule"] / total
+        return Budget(tokens, flops, mfu, seconds, seconds * self.devices / 3600, flops * by_rule, seconds * by_rule)
+
+    def training_time(self, tokens: float, mfu: float | None = None) -> float:
+        """The seconds of `budget(tokens, mfu)`."""
+        return self.budget(tokens, mfu).seconds
+
+    def _require(self, mode: str, figure: str) -> None:
+        if self.ledger.setup.mode != mode:
+            raise TraceError(f"{figure} needs a {mode} trace, not a {self.ledger.setup.mode} one. Use mode={mode!r}.")
+
+    @property
+    def assumptions(self) -> list[str]:
+        """Sentences for whatever the times rest on that was neither traced nor measured."""
+        device, peaks = self.device, self._peaks
+        said = [device.note] if device.note else []
+        if not device.calibrated:
+            said.append(f"{device.name} is uncalibrated: its kernels are given the efficiency measured on other GPUs.")
+        if peaks.unknown:
+            said.append(
+                f"No {' or '.join(peaks.unknown)} peak is known for {device.name}; "
+                f"vector work and minor products in it are timed at the {peaks.slowest} peak."
+            )
+        if "float32" in peaks.major and device.tflops.get("tf32", 0) > device.tflops["float32"]:
+            said.append(
+                f"float32 products run at {device.tflops['float32']:g} TFLOP/s, not at the {device.tflops['tf32']:g} "
+                "of TF32, which torch allows by default only in convolutions."
+            )
+        if self._ideal_split > 1:
+            said.append(f"The split over {self.devices:,} devices is ideal: communication takes no time.")
+        transfers = {row.kernel.geometry for row in self.ledger.rows if isinstance(row.kernel.geometry, Transfer)}
+        if any(crosses_nodes(transfer, device) for transfer in transfers):
+            said.append(
+                f"Nodes hold {device.node_size} devices, each with {device.network_gb_s:g} GB/s to other nodes; "
+                "times between nodes are uncalibrated."
+            )
+        return said
+
+
+def estimate(ledger: Ledger, device: str | Device, devices: int | None = None, tuned: bool = False) -> Estimate:
+    """`devices` is by default as many as the trace is sharded over."""
+    return Estimate(ledger, device, devices, tuned)
+
+
+def _counts_masked(convention: str) -> bool:
+    if not isinstance(convention, str) or convention not in CONVENTIONS:
+        raise TraceError(f"convention is {convention!r}. Use 'causal' (masked pairs left out) or 'palm' (counted).")
+    return CONVENTIONS[convention]
+
+
+def _checked_seconds(seconds: float) -> float:
+    return checked_positive("seconds", seconds, "the measured time of one step, such as 0.85")

@@ -1,0 +1,48 @@
+"""How long one kernel keeps a device busy: a roofline with a floor, rounded at the ridge.
+
+Each formula takes `compute` and `memory`, the seconds that the kernel's FLOPs and bytes need at the device's peaks.
+"""
+
+from math import ceil, hypot, sqrt
+
+from tracer.analysis.ledger import Gemm, Heads, Kernel
+from tracer.hardware.calibration import AttentionConstants, Calibration, GemmConstants
+
+MICROSECOND = 1e-6
+QUERY_TILE = 64  # rows of queries that a fused attention kernel takes at once
+
+
+def gemm_seconds(compute: float, memory: float, depth: int, constants: GemmConstants) -> float:
+    """A product whose sums have `depth` terms."""
+    latency = constants.floor_us + constants.depth_us * sqrt(depth)
+    return latency * MICROSECOND + hypot(compute / constants.compute, memory / constants.memory)
+
+
+def attention_seconds(compute: float, memory: float, tiles: float, constants: AttentionConstants) -> float:
+    latency = constants.floor_us + constants.tile_us * tiles
+    return latency * MICROSECOND + hypot(compute / constants.compute, memory / constants.memory)
+
+
+def query_tiles(shape: Heads) -> int:
+    """The query heads that share a key-value head share tiles too."""
+    return shape.batch * shape.kv_heads * ceil(shape.q_len * shape.heads / max(shape.kv_heads, 1) / QUERY_TILE)
+
+
+def is_product(kernel: Kernel) -> bool:
+    """Whether its arithmetic is mostly multiply-adds, even if they count as recomputed or wasted."""
+    return (
+        kernel.kind in ("matmul", "conv") or isinstance(kernel.geometry, Gemm | Heads) or kernel.cost.matmul_flops > 0
+    )
+
+
+def kernel_seconds(kernel: Kernel, peak: float, bandwidth: float, calibration: Calibration, split: int = 1) -> float:
+    """One run of `kernel`, its work shared out over `split` devices. Its latency is not shared."""
+    compute = kernel.cost.hardware_flops / peak / split
+    memory = kernel.cost.bytes / bandwidth / split
+    if not compute and not memory:
+        return 0.0
+    shape = kernel.geometry
+    if isinstance(shape, Heads):
+        return attention_seconds(compute, memory, query_tiles(shape) / split, calibration.attention)
+    # A vector kernel streams its bytes as a product with no depth does.
+    return gemm_seconds(compute, memory, shape.k if isinstance(shape, Gemm) else 0, calibration.gemm)
