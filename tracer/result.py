@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Generic, Self, TypeVar, overload
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from tracer.analysis.ledger import Ledger
 from tracer.costs.cost import Cost
 from tracer.errors import TraceError
 from tracer.report.audit import Audit
-from tracer.report.breakdown import Breakdown, checked_path, operator_table
+from tracer.report.breakdown import Breakdown, checked_path, flops_per_token, operator_table
 from tracer.report.display import Block, Paragraph, Printable, Table
+from tracer.report.files import check_destination, format_of, write_atomically
 from tracer.report.memory import MemoryReport
+from tracer.report.storage import to_document, to_json
 from tracer.report.summary import summary
 
 if TYPE_CHECKING:
@@ -121,8 +125,7 @@ class Trace(Printable):
     @property
     def flops_per_token(self) -> float:
         """An exact int where the tokens divide the FLOPs."""
-        whole, remainder = divmod(self.flops, self.tokens or 1)
-        return self.flops / self.tokens if remainder else whole
+        return flops_per_token(self.ledger)
 
     @property
     def audit(self) -> Audit:
@@ -156,6 +159,33 @@ class Trace(Printable):
         from tracer.report.estimates import EstimateReport
 
         return EstimateReport(self.ledger, device, devices, tuned)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `save` writes as JSON."""
+        return to_document(self.ledger)
+
+    def to_page(self, device: "str | Device | None" = None, devices: int | None = None, tuned: bool = False) -> str:
+        """The HTML report, as one self-contained page. Its roofline is that of `device`, an H100 if none is named."""
+        from tracer.report.page.report import DEFAULT_DEVICE, report_page
+
+        return report_page(self.ledger, self.on(device or DEFAULT_DEVICE, devices, tuned), self._retrace)
+
+    def save(self, path: str | PathLike[str], *, device: "str | Device | None" = None) -> None:
+        """Write `.json`, `.html`, `.csv`, `.md` or `.tex`, by suffix. `tracer.load` reads the JSON back.
+
+        CSV has one row for each layer; Markdown and LaTeX have the summary; `device` is for the HTML report.
+        """
+        renderers: dict[str, Callable[[], str]] = {
+            "json": lambda: to_json(self.to_dict()),
+            "html": lambda: self.to_page(device),
+            "csv": lambda: self.by("layer").to_csv(),
+            "markdown": self.to_markdown,
+            "latex": self.to_latex,
+        }
+        destination = Path(path)
+        render = renderers[format_of(destination)]
+        check_destination(destination)
+        write_atomically(destination, render().rstrip("\n") + "\n")
 
     def blocks(self) -> Sequence[Block]:
         return [Paragraph("A trace that is still being recorded.")] if self._ledger is None else summary(self._ledger)

@@ -34,6 +34,12 @@ def cost_fields(cost: Cost) -> dict[str, int]:
     return {name: getattr(cost, name) for name in COST_FIELDS}
 
 
+def flops_per_token(ledger: Ledger) -> float:
+    """An exact int where the tokens divide the FLOPs."""
+    flops, tokens = ledger.total.flops, ledger.setup.tokens or 1
+    return flops / tokens if flops % tokens else flops // tokens
+
+
 def _figures(cost: Cost, ledger: Ledger) -> Record:
     share, intensity = units.ratio(cost.flops, ledger.total.flops), units.ratio(cost.flops, cost.bytes)
     return {**cost_fields(cost), "share": share, "intensity": intensity}

@@ -30,10 +30,6 @@ def flops(value: float) -> str:
     return _scaled(value, [f"{prefix}FLOP" for prefix in DECIMAL_PREFIXES])
 
 
-def signed_flops(value: float) -> str:
-    return f"{'+' if value > 0 else ''}{flops(value)}"
-
-
 def size(nbytes: float) -> str:
     """
     >>> size(141_107_412_992)
