@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 from math import prod
 
 from tracer.capture.records import Call, TensorSpec
@@ -90,3 +91,21 @@ def encoder_layer(call: Call) -> Cost:
     adds = 3 * FLOPS["add"] * tokens.numel  # two residuals and the last bias
     attention = _attention(call, tokens, tokens, call["num_heads"])
     return attention + _linears(rows, (up, down)) + kernel(call, 2 * norm + hidden + adds)
+
+
+@cost_rule(
+    "matmul",
+    "torch_nn._linear_cross_entropy_batch_chunked",
+    "torch_nn._linear_cross_entropy_batch_chunked_no_reduction",
+)
+def linear_cross_entropy(call: Call) -> Cost:
+    """The head and its loss, a few rows at a time. With a reduction it makes the gradients in the same pass."""
+    data, weight = call["input"], call["linear_weight"]
+    rows, logits = _rows(data), _rows(data) * _rows(weight)
+    wanted = [call.arguments.get(f"compute_{name}_grad", False) for name in ("input", "linear_weight", "linear_bias")]
+    gradients = [multiply_adds(rows * weight.numel, result.numel) for result in compress((data, weight), wanted)]
+    per_logit = FLOPS["_log_softmax"] + any(wanted) * FLOPS["_log_softmax_backward_data"]
+    per_logit += FLOPS["add"] * ((call["linear_bias"] is not None) + wanted[2])
+    return (
+        _linears(rows, [weight]) + Cost.total(gradients) + kernel(call, per_logit * logits + FLOPS["nll_loss"] * rows)
+    )

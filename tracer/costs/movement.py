@@ -14,7 +14,7 @@ RELABELLINGS = (
 QUERIES = (
     "_local_scalar_dense is_same_size is_set_to is_pinned is_contiguous sym_is_contiguous is_coalesced dim size stride "
     "numel storage_offset sym_size sym_stride sym_numel sym_storage_offset _has_same_storage_numel _fused_sdp_choice "
-    "_use_cudnn_ctc_loss _nested_tensor_from_mask_left_aligned prim.device prim.layout"
+    "can_cast _use_cudnn_ctc_loss _nested_tensor_from_mask_left_aligned prim.device prim.layout"
 )
 CHECKS = (
     "_assert_async _assert_scalar _assert_tensor_metadata _functional_assert_async _functional_assert_scalar "

@@ -91,6 +91,23 @@ def centred_norm_backward(call: Call) -> Cost:
     return _backward(call, "layer_norm_backward" if measured else "mul")
 
 
+# SyncBatchNorm runs a batch norm in stages, with collectives between them. These add up to the fused counts.
+STAGES = {
+    "batch_norm_stats": FLOPS["layer_norm"] - FLOPS["stored_statistics"],
+    "batch_norm_gather_stats_with_counts": 0,
+    "batch_norm_elemt": FLOPS["stored_statistics"] + FLOPS["norm_weight"] + FLOPS["norm_bias"],
+    "batch_norm_backward_reduce": FLOPS["norm_weight_backward"] + FLOPS["norm_bias_backward"],
+    "batch_norm_backward_elemt": FLOPS["layer_norm_backward"] + FLOPS["norm_weight"],
+}
+
+
+@cost_rule("norm", *STAGES)
+def batch_norm_stage(call: Call) -> Cost:
+    """Gathering works on the statistics alone, and takes the input only for its dtype."""
+    per_element, data = STAGES[call.op.removeprefix("aten.")], call["input"]
+    return kernel(call, per_element * data.numel, read=nbytes(call.inputs) - (0 if per_element else data.nbytes))
+
+
 @cost_rule("norm", "_weight_norm_interface")
 def weight_norm(call: Call) -> Cost:
     return kernel(call, FLOPS["weight_norm"] * call.out.numel)

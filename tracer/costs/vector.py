@@ -57,6 +57,13 @@ def connectionist_temporal_classification(call: Call) -> Cost:
     return kernel(call, FLOPS["ctc_loss"] * lattice.numel)
 
 
+@cost_rule("elementwise", "_cudnn_ctc_loss")
+def connectionist_temporal_classification_with_gradient(call: Call) -> Cost:
+    """cuDNN passes over the lattice in both directions at once, and takes the targets end to end."""
+    steps, batch, _ = call["log_probs"].shape
+    return kernel(call, 2 * FLOPS["ctc_loss"] * steps * (2 * call["targets"].numel + batch))
+
+
 @cost_rule("elementwise", "_cdist_forward", "_pdist_forward")
 def distances(call: Call) -> Cost:
     return kernel(call, FLOPS["distance"] * call.out.numel * call.inputs[0].shape[-1])

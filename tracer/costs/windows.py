@@ -15,7 +15,6 @@ FIXED_POOLS = {
     for rank in (2, 3)
 }
 ADAPTIVE_POOLS = [f"{name}{rank}d" for name in ("_adaptive_avg_pool", "adaptive_max_pool") for rank in (2, 3)]
-ADAPTIVE_POOLS += ["adaptive_avg_pool2d", "adaptive_avg_pool3d"]  # their out= forms
 NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 TAPS_PER_AXIS = {
     "upsample_linear1d": 2,
