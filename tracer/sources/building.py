@@ -1,7 +1,7 @@
 """From a transformers config to a module with no weights."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
-from tracer.errors import TraceError, near_names
-from tracer.sources.quiet import quiet
+from tracer.errors import TraceError
+from tracer.sources.quiet import one_line, quiet
+from tracer.sources.schema import config_parts
 
 FLASH_ATTENTION = "flash_attention_2"
 
@@ -45,8 +46,8 @@ class _SkipInitialisers(TorchFunctionMode):
 
 def build_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype, name: str) -> nn.Module:
     """A new `model_class` on the meta device. `config` is left as it was."""
-    config = copy.deepcopy(config)
-    flash = [part for part in config_parts(config) if _is_flash(part._attn_implementation)]
+    config = copy.deepcopy(_part_for(model_class, config) or config)
+    flash = [part for part in config_parts(config).values() if _is_flash(part._attn_implementation)]
     for part in flash:
         part._attn_implementation_internal = None  # or transformers would import, or download, the kernels
     try:
@@ -74,48 +75,58 @@ def _ask_for_flash(model: nn.Module, config_classes: set[type]) -> None:
     # Sub-models may hold copies of their part of the config.
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            for part in config_parts(config):
+            for part in config_parts(config).values():
                 if type(part) in config_classes:
                     part._attn_implementation_internal = FLASH_ATTENTION
 
 
-def config_parts(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """`config` and all its sub-configs."""
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PreTrainedConfig):
-            yield from config_parts(value)
-
-
-def model_class_for(config: PreTrainedConfig, name: str) -> tuple[Any, list[str]]:
+def model_class_for(config: PreTrainedConfig, name: str, code_at: str | None) -> tuple[Any, list[str]]:
     """The class that `architectures` names, else the model type's usual task head; and a note if it was chosen."""
     named = config.architectures[0] if config.architectures else None
-    if named is not None and hasattr(transformers, named):
-        return getattr(transformers, named), []
-    usual = _usual_class_name(config)
+    model_class = getattr(transformers, named, None) if named else None
+    if _part_for(model_class, config) is not None:
+        return model_class, []
+    usual = _usual_class(config)
+    references = [ref for auto, ref in vars(config).get("auto_map", {}).items() if auto.startswith("AutoModel")]
+    if references and code_at is not None:
+        reference = next((ref for ref in references if ref.endswith(f".{named}")), references[0])
+        return remote_class(reference, code_at, name), []
     if usual is None:
         raise TraceError(
-            f"{name} names no model class that transformers {transformers.__version__} has."
-            f"{near_names(named or '', dir(transformers))} Set 'architectures', or pass the module itself."
+            f"{name} names no class that transformers {transformers.__version__} can build from a "
+            f"{type(config).__name__}. Set 'architectures', or pass the module itself."
         )
-    reason = "names no model class" if named is None else f"names {named!r}, which transformers lacks"
-    return getattr(transformers, usual), [f"The config {reason}, so {usual} was built."]
+    reason = "names no model class" if named is None else f"names {named}, no built-in class of its model_type"
+    return usual, [f"The config {reason}, so {usual.__name__} was built."]
 
 
-def _usual_class_name(config: PreTrainedConfig) -> str | None:
-    from transformers.models.auto import modeling_auto
+def _part_for(model_class: Any, config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """What `model_class` is built from: the config, or a sub-config for a class that is only the language model."""
+    wanted = getattr(model_class, "config_class", None)
+    return next((part for part in config_parts(config).values() if wanted and isinstance(part, wanted)), None)
 
+
+def _usual_class(config: PreTrainedConfig) -> Any:
     tasks = list(_TASKS)
-    if getattr(config, "is_decoder", None) is False:  # BERT and its kin have a causal head too
+    if vars(config).get("is_decoder") is False:  # BERT and its kin have a causal head too
         tasks.insert(tasks.index("CAUSAL_LM"), "MASKED_LM")
-    tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
-    for table in [*tables, modeling_auto.MODEL_MAPPING_NAMES]:
-        if names := table.get(config.model_type):
-            return names if isinstance(names, str) else names[0]
+    tables = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks]
+    for config_class in type(config).__mro__:
+        for table in [*tables, transformers.MODEL_MAPPING]:
+            if config_class in table:
+                classes = table[config_class]
+                return classes[0] if isinstance(classes, tuple) else classes
     return None
 
 
-def one_line(error: BaseException) -> str:
-    """A library's message as one sentence of bounded length."""
-    text = " ".join(str(error).split()).rstrip(".")
-    return f"{text[:400]}{'...' if len(text) > 400 else '.'}"
+def remote_class(reference: str, code_at: str, name: str) -> Any:
+    """The class that an `auto_map` entry names. This runs the code in the folder or repository `code_at`."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    try:
+        return get_class_from_dynamic_module(reference, code_at)
+    except Exception as error:
+        raise TraceError(
+            f"The code that comes with {name} failed to load {reference}: {one_line(error)} "
+            "Install what it needs, or build the module yourself and pass that."
+        ) from error

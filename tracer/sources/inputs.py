@@ -1,55 +1,108 @@
-"""What a module is called with."""
+"""What a module is called with: inputs that follow from the model, or the user's own."""
 
-import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from tracer.errors import TraceError
+from tracer.sources.graph_inputs import check_fixed_sizes, graph_arguments, recorded_examples
+from tracer.sources.plain_inputs import SIGNAL_LAYERS, first_layer, is_time_first, plain_inputs
+from tracer.sources.quiet import quiet
+from tracer.sources.samples import Inputs, Wanted
+from tracer.sources.wrappers import parameters_of, unwrapped
 
+__all__ = ["Inputs", "default_inputs", "given_inputs", "length_notes", "trained_length"]
 
-@dataclass(frozen=True)
-class Inputs:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    seq_len: int | None
-    labels: str | None
-    notes: list[str]
-    optional_labels: dict[str, Any] = field(default_factory=dict)
-
-
-def given_inputs(inputs: Any) -> Inputs:
-    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (inputs, {})
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
-    tokens = first is not None and first.ndim == (3 if first.is_floating_point() else 2)
-    return Inputs(args, kwargs, first.shape[1] if first is not None and tokens else None, None, [])
-
-
-def trained_length(module: nn.Module) -> int | None:
-    return getattr(getattr(module, "config", None), "max_position_embeddings", None)
+_TOKEN_KEYWORDS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
+_NOT_TOKENS = ("pixel_values", "input_values", "input_features")
 
 
 def default_inputs(module: nn.Module, seq_len: int | None, batch_size: int, mode: str, dtype: torch.dtype) -> Inputs:
-    if seq_len is None:
-        raise TraceError("Pass seq_len.")
-    first = next(m for m in module.modules() if isinstance(m, nn.Embedding | nn.Linear))
-    if isinstance(first, nn.Linear):
-        return Inputs(
-            (torch.empty(batch_size, seq_len, first.in_features, dtype=dtype, device="meta"),), {}, seq_len, None, []
-        )
-    ids = torch.full((1, seq_len), 5, device="cpu").expand(batch_size, -1)
-    name = next((n for n in ("labels", "targets") if n in inspect.signature(module.forward).parameters), None)
-    labels = {name: ids} if name else {}
-    if hasattr(module, "main_input_name"):
-        return Inputs(
-            (),
-            {"input_ids": ids, **(labels if mode == "train" else {})},
-            seq_len,
-            name if mode == "train" else None,
-            [],
-        )
-    return Inputs((ids,), labels if mode == "train" else {}, seq_len, name, [], {} if mode == "train" else labels)
+    """Inputs that follow from the model. Integers are real, and expanded over the batch; floats are meta tensors."""
+    model = unwrapped(module)
+    wanted = Wanted(seq_len, batch_size, mode == "train", dtype)
+    if (examples := recorded_examples(model)) is not None:
+        inputs = _described(*graph_arguments(model, examples, wanted), None)
+        check_fixed_sizes(inputs.seq_len, inputs.batch_size, wanted)
+        unused = wanted.unused_length("the shapes that its graph recorded") if inputs.seq_len is None else []
+        return replace(inputs, notes=unused)
+    if _is_transformers(model):
+        from tracer.sources.transformers_inputs import transformers_inputs
+
+        with quiet():
+            inputs = transformers_inputs(model, wanted)
+    else:
+        inputs = plain_inputs(model, wanted)
+    return replace(inputs, notes=inputs.notes + length_notes(model, inputs.seq_len))
+
+
+def given_inputs(inputs: Any, module: nn.Module | None = None) -> Inputs:
+    """The user's tensor, tuple of arguments or mapping of keywords. `module` helps to tell length from batch."""
+    model = None if module is None else unwrapped(module)
+    if isinstance(inputs, Mapping) and all(isinstance(key, str) for key in inputs):
+        return _described((), dict(inputs), model)
+    if isinstance(inputs, torch.Tensor | nn.utils.rnn.PackedSequence):
+        return _described((inputs,), {}, model)
+    if isinstance(inputs, tuple | list):
+        if inputs and all(type(item) is int for item in inputs) and next(iter(_hints(model)), None) is not int:
+            raise TraceError(f"inputs is {inputs!r:.60}, which holds no tensor. For a shape, pass torch.empty(shape).")
+        return _described(tuple(inputs), {}, model)
+    raise TraceError(f"inputs is a {type(inputs).__name__}. Pass a tensor, a tuple of arguments or a dict of keywords.")
+
+
+def _hints(model: nn.Module | None) -> list[Any]:
+    return [] if model is None else [parameter.annotation for parameter in parameters_of(model).values()]
+
+
+def _described(args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module | None) -> Inputs:
+    names = [] if model is None else list(parameters_of(model))
+    named = {names[i] if i < len(names) else f"#{i}": value for i, value in enumerate(args)} | kwargs
+    tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor) and value.ndim}
+    leading = next((name for name in (*_TOKEN_KEYWORDS, *_NOT_TOKENS, *names, *tensors) if name in tensors), None)
+    batch_size, seq_len = (None, None) if leading is None else _batch_and_length(leading, tensors[leading], model)
+    labels = next((name for name in ("labels", "targets") if name in tensors), None)
+    notes = [] if model is None else length_notes(model, seq_len)
+    return Inputs(args, kwargs, seq_len, labels, notes, {}, batch_size)
+
+
+def _batch_and_length(name: str, x: torch.Tensor, model: nn.Module | None) -> tuple[int, int | None]:
+    plain = None if model is None or _is_transformers(model) else model
+    axes = x.ndim - 1 if x.is_floating_point() else x.ndim  # all but the width
+    if name in _NOT_TOKENS or axes > 2 or x.is_complex():
+        return x.shape[0], None
+    if axes < 2:
+        return (x.shape[0] if axes else 1, None) if x.is_floating_point() else (1, x.shape[0])
+    if plain is not None and x.is_floating_point() and isinstance(layer := first_layer(plain), SIGNAL_LAYERS):
+        return x.shape[0], x.shape[2 if x.shape[1] == layer.in_channels else 1]
+    if plain is not None and is_time_first(plain):
+        return x.shape[1], x.shape[0]
+    return x.shape[0], x.shape[1]
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+
+
+def trained_length(module: nn.Module) -> int | None:
+    """The longest context that the model's config claims, or None."""
+    model = unwrapped(module)
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", None) or config
+    length = getattr(config, "max_position_embeddings", None)
+    if not isinstance(length, int) or length < 1:
+        return None
+    rotary = getattr(config, "rope_parameters", None)
+    if isinstance(rotary, dict) and rotary.get("rope_type") == "yarn":  # often added without raising the maximum
+        return max(length, int(rotary.get("original_max_position_embeddings", 0) * (rotary.get("factor") or 1)))
+    return length
+
+
+def length_notes(module: nn.Module, seq_len: int | None) -> list[str]:
+    """A note, if `seq_len` is past the model's trained length."""
+    limit = trained_length(module)
+    if seq_len is None or limit is None or seq_len <= limit:
+        return []
+    return [f"{seq_len:,} tokens is past the model's trained length of {limit:,}; the cost is counted all the same."]

@@ -24,7 +24,7 @@ def preset_descriptions() -> dict[str, str]:
 
 def preset_fields(name: str) -> dict[str, Any]:
     """The config fields of the preset with exactly this name: those of the one it is `like`, then its own."""
-    own = copy.deepcopy(_table()[name])
+    own = {key: None if value == "null" else value for key, value in copy.deepcopy(_table()[name]).items()}
     del own["about"]
     return _merged(preset_fields(own.pop("like")), own) if "like" in own else own
 

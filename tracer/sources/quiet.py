@@ -1,4 +1,4 @@
-"""Keeps the libraries' warnings and log lines out of the user's output."""
+"""Keeps the libraries' warnings, log lines and long messages out of the user's output."""
 
 import logging
 import warnings
@@ -16,3 +16,9 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message as one sentence of bounded length."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"{text[:400]}{'...' if len(text) > 400 else '.'}"

@@ -1,0 +1,140 @@
+"""Refuses config fields that are misspelt, contradictory or out of range."""
+
+import re
+from difflib import SequenceMatcher
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from tracer.errors import TraceError
+from tracer.limits import MAX_LAYERS
+from tracer.sources.config_file import Fields
+from tracer.sources.schema import (
+    canonical,
+    config_parts,
+    declared,
+    field_value,
+    is_size,
+    known_fields,
+    sections,
+    shapes_result,
+)
+
+MAX_EXPERTS = 2**14
+MAX_LABELS = 2**20
+MAX_SIZE = 2**31
+
+_LAYERS = r"(\w+_)?(layers|n_layer|num_blocks|depths?)"
+_LIMITS = {
+    _LAYERS: MAX_LAYERS,
+    r"\w*experts\w*": MAX_EXPERTS,
+    r"num_(labels|classes)": MAX_LABELS,
+    r"\w*(size|dim|heads?|positions|embeddings|n_embd|d_model|d_ff|d_kv|window|rank|channels)": MAX_SIZE,
+}
+_NEVER_ZERO = re.compile(
+    r"(hidden|intermediate|moe_intermediate|vocab|image|patch|state|embedding|attention_chunk)_sizes?|depths?"
+    r"|n_(embd|inner|heads?|layers?|positions)|d_(model|ff|kv)|(head|embed|hidden|\w*ffn)_dim|max_position_embeddings"
+    r"|(num|num_hidden|encoder|decoder|num_decoder)_layers|(num|num_key_value|\w+_attention)_heads"
+    r"|num_(channels|mel_bins|labels|local_experts|experts_per_tok)"
+)
+_HEAD_WIDTH = re.compile(r"head_dim|head_size|dim_head|d_head|d_kv|kv_channels|attention_hidden_size")
+_SAME_WORD, _SIMILAR_WORD = 0.85, 0.7  # difflib ratios: hiden_size is 0.95 of hidden_size, hidden_dim 0.76
+
+
+def check_spelling(config_class: Any, fields: Fields, name: str) -> None:
+    """Refuse a file that would silently get a default in place of something that it meant to say."""
+    parts = list(sections(config_class, fields))
+    for prefix, part_class, given in parts:
+        _check_aliases(part_class, given, prefix, name)
+        _check_near_misses(part_class, given, prefix, name)
+    if not any(is_size(value) and shapes_result(key) for _, _, given in parts for key, value in given.items()):
+        raise TraceError(
+            f"{name} gives no sizes, so it would describe only transformers' default {config_class.model_type} model. "
+            "Pass the model's whole config.json, or a preset."
+        )
+
+
+def _check_aliases(config_class: Any, given: Fields, prefix: str, name: str) -> None:
+    for alias, value in given.items():
+        other = given.get(key := canonical(config_class, alias))
+        if None not in (value, other) and value != other:
+            raise TraceError(
+                f"{name} gives {prefix}{alias} as {value!r:.40} and {prefix}{key} as {other!r:.40}, "
+                "but they name the same field. Keep one."
+            )
+
+
+def _check_near_misses(config_class: Any, given: Fields, prefix: str, name: str) -> None:
+    known = known_fields(config_class)
+    if "text_config" in config_class.sub_configs and "text_config" not in given:  # its fields may stand at top level
+        text_class = config_class.sub_configs["text_config"]
+        known |= known_fields(text_class) if issubclass(text_class, PreTrainedConfig) else set()
+    present = {canonical(config_class, key) for key in given}
+    absent = [key for key in sorted(known) if canonical(config_class, key) not in present and _must_be_spelt(key)]
+    for stray in sorted(given.keys() - known):
+        for key in absent:
+            default = getattr(declared(config_class).get(canonical(config_class, key)), "default", None)
+            other_size = bool(_NEVER_ZERO.fullmatch(key)) and is_size(given[stray]) and given[stray] != default
+            if _alike(stray, key, _SIMILAR_WORD if other_size and is_size(default) else _SAME_WORD):
+                raise TraceError(
+                    f"{name} has {prefix + stray!r}, which {config_class.__name__} does not read, and lacks "
+                    f"{prefix + key!r}. Rename it, or add {key!r} if they are different things."
+                )
+
+
+def _must_be_spelt(key: str) -> bool:
+    return shapes_result(key) or key in ("architectures", "dtype", "torch_dtype", "num_labels", "id2label")
+
+
+def _alike(stray: str, key: str, least: float) -> bool:
+    matcher = SequenceMatcher(None, re.sub(r"[\W_]", "", stray.lower()), key.lower().replace("_", ""))
+    return matcher.real_quick_ratio() >= least and matcher.quick_ratio() >= least and matcher.ratio() >= least
+
+
+def check_ranges(config_class: Any, fields: Fields, name: str) -> None:
+    """Refuse sizes below 1 or past a limit, before transformers makes lists of that length."""
+    for prefix, part_class, given in sections(config_class, fields):
+        for key, value in given.items():
+            default = getattr(declared(part_class).get(key), "default", None)
+            if value != default:
+                _check_range(key, value, default, f"{name} gives {prefix}{key} as {value!r:.40}")
+
+
+def _check_range(key: str, value: Any, default: Any, fault: str) -> None:
+    if key.endswith(("layer_types", "block_type", "_pattern")) and isinstance(value, list | str):
+        key, value = "layers", len(value)
+    limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)
+    if limit is None or not is_size(value):
+        return
+    sizes = [size for size in (value if isinstance(value, list | tuple) else [value]) if type(size) is int] or [1]
+    if (sum(sizes) if key == "depths" else max(sizes)) > limit:
+        raise TraceError(f"{fault}, past the limit of {limit:,}. Check the value.")
+    least = 1 if _NEVER_ZERO.fullmatch(key) else 0
+    if min(sizes) < least and (least or key == "sliding_window" or (type(default) is int and default > 0)):
+        raise TraceError(f"{fault}, but it must be at least {least}. Correct the value.")
+
+
+def check_proportions(config: PreTrainedConfig, name: str) -> None:
+    """Refuse sizes that do not go together, which transformers would round or fail on much later."""
+    for prefix, part in config_parts(config).items():
+        width, heads, kv_heads, chosen = (
+            value if type(value := field_value(part, key)) is int else None
+            for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok")
+        )
+        if heads and kv_heads and heads % kv_heads:
+            raise TraceError(
+                f"In {name}, {prefix}num_attention_heads ({heads}) is not a multiple of num_key_value_heads "
+                f"({kv_heads}). Change one of them."
+            )
+        head_widths = [value for key, value in vars(part).items() if _HEAD_WIDTH.search(key) and value is not None]
+        if width and heads and width % heads and all(each == width // heads for each in head_widths):
+            raise TraceError(
+                f"In {name}, {prefix}hidden_size ({width}) is not a multiple of num_attention_heads ({heads}). "
+                "Change one of them, or give head_dim."
+            )
+        for key in ("num_local_experts", "num_experts", "n_routed_experts"):
+            if chosen and type(experts := field_value(part, key)) is int and 1 < experts < chosen:
+                raise TraceError(
+                    f"In {name}, {prefix}num_experts_per_tok ({chosen}) is more than {key} ({experts}). "
+                    "Change one of them."
+                )
