@@ -1,0 +1,167 @@
+"""Estimates and the device catalogue as people read them."""
+
+from collections.abc import Sequence
+from math import isfinite
+from typing import Any
+
+from tracer.errors import TraceError
+from tracer.hardware.devices import catalogue
+from tracer.hardware.estimate import Budget, Estimate
+from tracer.report import units
+from tracer.report.breakdown import BYTES, FLOPS, INTENSITY, SHARE
+from tracer.report.display import Block, Column, Document, Facts, Printable, Record, ScreenTable, Table, Title
+from tracer.report.folding import fold
+
+_STEP = {"forward": "to the first token", "decode": "per output token", "train": "per step"}
+
+
+class EstimateReport(Estimate, Printable):
+    """An estimate that prints. It shows the eager and the tuned prediction, whichever `seconds` is."""
+
+    def blocks(self) -> Sequence[Block]:
+        return self.document().blocks()
+
+    def document(
+        self, tokens: float | None = None, mfu: float | None = None, step_seconds: float | None = None
+    ) -> Document:
+        """The summary; with the budget of a run of `tokens`, and the reading of a measured step, if given."""
+        setup = self.ledger.setup
+        title = f"{setup.name} on {self.devices:,} x {self.device.name} (estimates)"
+        return Document([Title(title), Facts(self.facts(tokens, mfu, step_seconds))])
+
+    def facts(
+        self, tokens: float | None = None, mfu: float | None = None, step_seconds: float | None = None
+    ) -> list[tuple[str, str]]:
+        facts = [("Step", self._step()), ("Roofline", self._roofline())]
+        facts += [("Tuned" if stack.tuned else "Eager", _prediction(stack)) for stack in self._stacks()]
+        facts.append(("Memory", self._fit()))
+        if step_seconds is not None:
+            reading = self.reading(step_seconds)
+            facts.append(("Measured", f"{units.duration(step_seconds)}: {reading}. {reading.meaning}"))
+        if budget := self._budget(tokens, mfu, step_seconds):
+            speed = "given" if mfu else "measured" if step_seconds else "tuned" if self.tuned else "eager"
+            facts.append(("Training", _budget_in_words(budget, speed)))
+        return facts + [("Assumed", sentence) for sentence in self.assumptions]
+
+    def table(self, key: str = "layer") -> Table:
+        """Time and intensity on one device by "op", "kind", "module", "layer" or "phase". Alike layers share a row."""
+        timings = self.by(key)
+
+        def record(name: str, flops: int, nbytes: int, seconds: float, bound: str) -> Record:
+            share, intensity = units.ratio(seconds, self.seconds), units.ratio(flops, nbytes)
+            figures = {"flops": flops, "bytes": nbytes, "intensity": intensity, "seconds": seconds, "share": share}
+            return {key: name, **figures, "bound": bound}
+
+        records = []
+        for label, members in fold({name: timing for name, timing in timings.items() if timing.seconds}):
+            each, count = timings[members[0]], len(members)
+            records.append(record(label, each.flops * count, each.bytes * count, each.seconds * count, each.bound))
+        if self.schedule.launch_seconds:
+            records.append(record("(waiting for launches)", 0, 0, self.schedule.launch_seconds, "host"))
+        total = record("total", sum(r["flops"] for r in records), sum(r["bytes"] for r in records), self.seconds, "")
+        time = Column("seconds", "time", units.duration)
+        return ScreenTable(
+            [Column(key, key), FLOPS, BYTES, INTENSITY, time, SHARE, Column("bound", "bound")], records, total
+        )
+
+    def to_dict(
+        self, tokens: float | None = None, mfu: float | None = None, step_seconds: float | None = None
+    ) -> dict[str, Any]:
+        """Plain data, for JSON."""
+        eager, tuned = self._stacks()
+        names = (
+            *("devices", "tuned", "global_batch", "compute_seconds", "memory_seconds", "bound", "intensity", "ridge"),
+            *("seconds", "fits", "bytes_per_device", "largest_batch", "assumptions"),
+        )
+        figures = {
+            "device": self.device.name,
+            "calibrated": self.device.calibrated,
+            **{name: getattr(self, name) for name in names},
+            "tokens_per_second": self.tokens_per_second if isfinite(self.tokens_per_second) else None,
+            "eager_seconds": eager.seconds,
+            "tuned_seconds": tuned.seconds,
+            "launch_seconds": self.schedule.launch_seconds,
+            "communication_seconds": self.schedule.communication_seconds,
+        }
+        if step_seconds is not None:
+            figures["measured"] = self.reading(step_seconds)._asdict()
+        if budget := self._budget(tokens, mfu, step_seconds):
+            figures["training"] = budget._asdict()
+        return figures
+
+    def _stacks(self) -> list[Estimate]:
+        """The eager estimate and the tuned one."""
+        other = Estimate(self.ledger, self.device, self.devices, not self.tuned)
+        return [other, self] if self.tuned else [self, other]
+
+    def _budget(self, tokens: float | None, mfu: float | None, step_seconds: float | None) -> Budget | None:
+        if tokens is None:
+            if mfu is not None:
+                raise TraceError("An MFU is used only for a training time. Give the number of tokens to train on too.")
+            return None
+        return self.budget(tokens, self.mfu(step_seconds) if mfu is None and step_seconds else mfu)
+
+    def _step(self) -> str:
+        setup = self.ledger.setup
+        autocast = f", computing in {setup.autocast}" if setup.autocast else ", no autocast"
+        return (
+            f"{setup.mode}, global batch {self.global_batch:,} at length {setup.seq_len:,} "
+            f"({units.plural(self.tokens, 'token')}); {setup.dtype} weights{autocast}"
+        )
+
+    def _roofline(self) -> str:
+        return (
+            f"{self.bound}-bound: {units.duration(self.compute_seconds)} of arithmetic at {units.flops(self.peak)}/s, "
+            f"{units.duration(self.memory_seconds)} of memory traffic at {units.size(self.device.bandwidth)}/s"
+        )
+
+    def _fit(self) -> str:
+        used, largest = f"{units.size(self.bytes_per_device)} of {units.size(self.device.memory)}", self.largest_batch
+        batch = "" if not largest else f"; the largest batch that fits is about {largest:,}"
+        return f"{'fits' if self.fits else 'does not fit'}: {used} on each device{batch}"
+
+
+def _prediction(estimate: Estimate) -> str:
+    step = estimate.schedule
+    if not step.seconds:
+        return "no kernel runs"
+    device, mode = estimate.device, estimate.ledger.setup.mode
+    parts = [
+        f"{units.duration(step.seconds)} {_STEP[mode] if estimate.ledger.setup.seq_len > 1 else 'per step'}",
+        f"{units.count(estimate.tokens_per_second)} tokens/s",
+    ]
+    if estimate.bound == "memory":
+        parts.append(f"MBU {units.percent(estimate.mbu(step.seconds))}")
+    elif device.tflops.keys() & {"bfloat16", "float16"}:
+        parts.append(f"MFU {units.percent(estimate.mfu(step.seconds))}")
+    waits = {"waiting for launches": step.launch_seconds, "in collectives": step.communication_seconds}
+    parts += [f"{units.percent(seconds / step.seconds)} of it {what}" for what, seconds in waits.items() if seconds]
+    return ", ".join(parts)
+
+
+def _budget_in_words(budget: Budget, speed: str) -> str:
+    return (
+        f"{units.count(budget.tokens)} tokens take {units.duration(budget.seconds)} at the {speed} MFU of "
+        f"{units.percent(budget.mfu)}: {budget.flops:.3g} FLOPs, {units.significant(budget.gpu_hours)} GPU-hours. "
+        f"By 6N: {budget.rule_flops:.3g} FLOPs, {units.duration(budget.rule_seconds)}"
+    )
+
+
+def device_table() -> Table:
+    """The catalogue. Peaks are dense TFLOP/s."""
+    shown = ("float32", "bfloat16", "float16", "float8")
+    records = [
+        {
+            "device": name,
+            "memory_gb": device.memory_gb,
+            "bandwidth_gb_s": device.bandwidth_gb_s,
+            **{dtype: device.tflops.get(dtype) for dtype in shown},
+            "scale_up_gb_s": device.scale_up_gb_s,
+            "calibrated": "yes" if device.calibrated else "no",
+        }
+        for name, device in catalogue().items()
+    ]
+    headings = {"memory_gb": "GB", "bandwidth_gb_s": "GB/s", **{dtype: dtype for dtype in shown}}
+    numbers = [Column(key, heading, units.significant) for key, heading in headings.items()]
+    link = Column("scale_up_gb_s", "link GB/s", units.significant)
+    return Table([Column("device", "device"), *numbers, link, Column("calibrated", "calibrated")], records)
