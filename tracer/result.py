@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from tracer.hardware.devices import Device
     from tracer.report.estimates import EstimateReport
+    from tracer.report.page.report import LengthCurve
 
 T = TypeVar("T")
 
@@ -164,11 +165,39 @@ class Trace(Printable):
         """The document that `save` writes as JSON."""
         return to_document(self.ledger)
 
-    def to_page(self, device: "str | Device | None" = None, devices: int | None = None, tuned: bool = False) -> str:
-        """The HTML report, as one self-contained page. Its roofline is that of `device`, an H100 if none is named."""
+    def to_page(
+        self, device: "str | Device | None" = None, devices: int | None = None, tuned: bool = False, **questions: float
+    ) -> str:
+        """The HTML report, as one self-contained page. Its times are for `device`, an H100 if none is named.
+
+        `questions` are `tokens`, `mfu` and `step_seconds`, as in a printed estimate.
+        """
         from tracer.report.page.report import DEFAULT_DEVICE, report_page
 
-        return report_page(self.ledger, self.on(device or DEFAULT_DEVICE, devices, tuned), self._retrace)
+        estimate = self.on(device or DEFAULT_DEVICE, devices, tuned)
+        return report_page(estimate, estimate.document(**questions), self._length_curve())
+
+    def _length_curve(self) -> "LengthCurve":
+        from tracer.report.page.report import LengthCurve
+
+        if self._retrace is None:
+            known = f" Attention matches the weights at {self.crossover:,} tokens." if self.crossover else ""
+            return LengthCurve(
+                "This trace holds one length: it was loaded, recorded or given its inputs. For the chart, make the "
+                f"report from a trace of the model with a seq_len.{known}"
+            )
+        from tracer.length_scaling import Scaling
+
+        try:
+            law = Scaling(self._retrace)
+            if law.at(self.seq_len).flops != self.flops:
+                return LengthCurve("The model has changed since this trace. For the chart, trace it again.")
+            points, crossover = tuple(point._asdict() for point in law.points()), law.to_dict()["crossover"]
+        except TraceError as error:
+            return LengthCurve(f"Other lengths could not be traced: {error}")
+        where = f" Attention matches the weights at {crossover:,} tokens." if crossover else ""
+        end = f" Tracing ends at {law.max_length:,} tokens." if law.max_length else ""
+        return LengthCurve(f"FLOPs of the whole step.{where}{end}", points, crossover)
 
     def save(self, path: str | PathLike[str], *, device: "str | Device | None" = None) -> None:
         """Write `.json`, `.html`, `.csv`, `.md` or `.tex`, by suffix. `tracer.load` reads the JSON back.

@@ -49,7 +49,8 @@ class Audit(Tabular, dict[str, int]):
     """A dict of signed terms that sum to the trace's `flops` exactly. It prints as a table."""
 
     def __init__(self, ledger: Ledger) -> None:
-        dict.__init__(self, ledger.audit)
+        in_order = {term: ledger.audit[term] for term in ("rule", *REASONS) if term in ledger.audit}
+        dict.__init__(self, in_order | ledger.audit)
         self._ledger = ledger
 
     def table(self) -> Table:

@@ -17,6 +17,7 @@ from tracer.report.plain_data import from_plain, read_fields, to_plain
 FORMAT = "flop-tracer trace"
 VERSION = 1
 MAX_SAVED_BYTES = 2**29
+OPENING_BYTES = 64
 BREAKDOWNS = ("kind", "op", "phase", "layer")
 
 Document = dict[str, Any]
@@ -60,6 +61,17 @@ def to_json(document: Document) -> str:
     """One line for each top-level field: easy to read and to diff, and compact within."""
     lines = (f"  {json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def is_saved_trace(path: Path) -> bool:
+    """Whether a file opens as a saved trace does, or is one with its keys in another order."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return FORMAT.encode() in file.read(OPENING_BYTES) or bool(read_document(path))
+    except (TraceError, OSError):
+        return False
 
 
 def read_document(path: Path) -> Document:

@@ -37,10 +37,12 @@ def title(setup: Setup) -> str:
 
 
 def facts(ledger: Ledger, limit: int | None = None) -> list[Fact]:
+    memory = _memory(ledger) if ledger.setup.mode != "forward" else ()
+    return [*_what_ran(ledger), *_work(ledger), *memory, *remarks(ledger, limit)]
+
+
+def remarks(ledger: Ledger, limit: int | None = None) -> list[Fact]:
     return [
-        *_what_ran(ledger),
-        *_work(ledger),
-        *(_memory(ledger) if ledger.setup.mode != "forward" else ()),
         *_sentences("Assumed", ledger.assumptions, "assumptions", limit),
         *_sentences("Note", ledger.notes, "notes", limit),
     ]

@@ -1,0 +1,59 @@
+"""What the command does to its process: exit statuses, stderr, warnings and garbage collection."""
+
+import atexit
+import gc
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from enum import IntEnum
+
+from tracer.progress import progress
+
+# Importing torch makes a million objects that live for good; at the usual threshold the collector keeps rereading them.
+COLLECT_AFTER_OBJECTS = 2_000_000
+
+
+class Status(IntEnum):
+    OK = 0
+    ERROR = 1
+    USAGE = 2
+    OVER_BUDGET = 3
+    INTERRUPTED = 130  # as a shell reports SIGINT
+    CLOSED_PIPE = 141  # and SIGPIPE
+
+
+def tell(message: str) -> None:
+    """One message on stderr."""
+    from tracer.report.escape import for_terminal
+
+    print("tracer:", "\n".join(map(for_terminal, message.split("\n"))), file=sys.stderr)
+
+
+@contextmanager
+def command_process() -> Iterator[None]:
+    """Keep libraries' warnings out of the output, and the collector out of the way."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
+    thresholds, disabled_level = gc.get_threshold(), logging.root.manager.disable
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
+    logging.disable(logging.ERROR)
+    atexit.register(gc.freeze)  # no last collection over objects that the exit frees anyway
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda *_: None  # a filter would not do: libraries add their own in front
+            yield
+    finally:
+        logging.disable(disabled_level)
+        gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Slow work. What a model prints goes to stderr, so stdout holds the result alone."""
+    from tracer.report.escape import for_terminal
+
+    with progress(for_terminal(description)), redirect_stdout(sys.stderr):
+        yield

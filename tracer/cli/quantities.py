@@ -1,0 +1,109 @@
+"""Numbers as people type them. One that could mean two things is refused."""
+
+import json
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+_QUANTITY = re.compile(
+    r"""(?P<whole> [0-9]{1,30} | [1-9][0-9]{0,2} (?:[,_][0-9]{3}){1,9} | (?=\.[0-9]) )
+        (?P<fraction> \.[0-9]{1,30} )?
+        (?P<exponent> e[+-]?[0-9]{1,2} )?
+        \s* (?P<unit> [a-z%]* )""",
+    re.VERBOSE,
+)
+_PREFIXES = {prefix: power for power, prefix in enumerate("kmgtpezy", 1)}
+
+_COUNT_UNITS = {"": 1, "k": 2**10, "m": 2**20}
+_TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_FLOP_UNITS = {
+    prefix + word: 1000**power for prefix, power in {"": 0, **_PREFIXES}.items() for word in ("", "flop", "flops")
+}
+_BYTE_UNITS = {
+    "": 1,
+    "b": 1,
+    **{f"{prefix}b": 1000**power for prefix, power in _PREFIXES.items()},
+    **{f"{prefix}ib": 1024**power for prefix, power in _PREFIXES.items()},
+}
+_LEAST_BARE_BYTES = 10_000  # below this, a size with no unit was most likely meant in GB or MB
+
+
+def _read(text: str, units: Mapping[str, int | Decimal], examples: str, *, whole: bool) -> Decimal:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match is None or match["unit"] not in units:
+        raise ArgumentTypeError(f"{text!r} is not a number that can be read one way only. Write it like {examples}")
+    fraction, exponent = match["fraction"] or "", match["exponent"] or ""
+    value = Decimal(re.sub("[,_]", "", match["whole"]) + fraction + exponent) * units[match["unit"]]
+    # "4.000" is four thousand in much of the world.
+    if whole and (value != int(value) or (fraction and not exponent and not match["unit"])):
+        raise ArgumentTypeError(f"{text!r} is not plainly a whole number. Write it like {examples}")
+    if value == 0:
+        raise ArgumentTypeError(f"it must be above 0. Write it like {examples}")
+    return value
+
+
+def _binary_count(text: str) -> int:
+    return int(_read(text, _COUNT_UNITS, "8, 4096, 4,096 or 32k", whole=True))
+
+
+def count_up_to(limit: int) -> Callable[[str], int]:
+    """A reader of lengths, batch sizes and device counts: `32k` is 32,768 and `1M` is 1,048,576."""
+
+    def count(text: str) -> int:
+        value = _binary_count(text)
+        if value > limit:
+            raise ArgumentTypeError(f"{value:,} is past the limit. Pass a number from 1 to {limit:,}")
+        return value
+
+    return count
+
+
+def tokens(text: str) -> int:
+    """
+    >>> tokens("2T") == tokens("2e12") == tokens("2,000B")
+    True
+    """
+    return int(_read(text, _TOKEN_UNITS, "2e12, 2T or 50B", whole=True))
+
+
+def flops(text: str) -> int:
+    return int(_read(text, _FLOP_UNITS, "6e14, 600T or 600TFLOP", whole=True))
+
+
+def size(text: str) -> int:
+    """
+    >>> size("80GB"), size("80GiB")
+    (80000000000, 85899345920)
+    """
+    value = _read(text, _BYTE_UNITS, "80GB or 80GiB", whole=False)
+    if value < _LEAST_BARE_BYTES and not text.strip()[-1].isalpha():
+        raise ArgumentTypeError(f"{text!r} has no unit. Write it like {text}GB, {text}GiB or {text}B")
+    return int(value)
+
+
+def fraction(text: str) -> float:
+    value = _read(text, {"": 1, "%": Decimal("0.01")}, "0.4 or 40%", whole=False)
+    if value > 1:
+        raise ArgumentTypeError(f"{text!r} is above 100%. Write it like 0.4 or 40%")
+    return float(value)
+
+
+def seconds(text: str) -> float:
+    if "," in text:  # "1,250" is one and a quarter in much of the world
+        raise ArgumentTypeError(f"{text!r} has a comma, which can be read two ways. Write it like 1.25 or 1250ms")
+    return float(_read(text, {"": 1, "s": 1, "ms": Decimal("0.001")}, "1.25 or 850ms", whole=False))
+
+
+def override(text: str) -> tuple[str, Any]:
+    """`field=value`, where the value is JSON, a Python constant, a count such as `32k`, or else a word."""
+    field, _, value = (part.strip() for part in text.partition("="))
+    if not field or not value:
+        raise ArgumentTypeError(f"{text!r} is not FIELD=VALUE. Write it like num_key_value_heads=64")
+    try:
+        return field, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        if value[0] in "[{":
+            raise ArgumentTypeError(f'{value!r} is not valid JSON. Write it like [1,2] or ["a","b"]') from None
+        return field, _binary_count(value) if value[0].isdigit() else value

@@ -1,0 +1,167 @@
+"""Exact FLOPs, bytes and memory of a PyTorch model, without weights or a GPU.
+
+examples:
+  tracer llama-3.3-70b --seq-len 4096
+  tracer llama-3.3-70b --seq-len 32k --mode decode --device h100 --devices 2
+  tracer llama-2-7b --seq-len 4096 --tokens 2T --device h100 --devices 1,024 --mfu 0.4
+  tracer ./config.json --seq-len 8k --mode train --output report.html
+"""
+
+from argparse import Action, ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from tracer.analysis.ledger import KEYS
+from tracer.cli import quantities, tracing
+from tracer.cli.output import Output, add_output_options
+from tracer.cli.process import Status, tell, working
+from tracer.errors import TraceError
+from tracer.report import units
+
+if TYPE_CHECKING:
+    from tracer.report.display import Block, Tabular
+    from tracer.report.estimates import EstimateReport
+    from tracer.result import Trace
+
+QUESTIONS = ("tokens", "mfu", "step_seconds")
+
+
+class _PrintVersion(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:
+        from importlib.metadata import version  # too slow to import for every run
+
+        print("tracer", version("flop-tracer"))
+        parser.exit()
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "tracer [COMMAND] MODEL [options]"
+    parser.add_argument("model", metavar="MODEL", help=f"{tracing.MODEL_HELP}; or a saved trace")
+    parser.add_argument("--seq-len", type=tracing.length, metavar="N", help="such as 4096, 4,096 or 32k")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
+    tracing.add_model_options(parser)
+    tracing.add_step_options(parser)
+
+    tables = parser.add_argument_group("tables, in place of the summary")
+    one_table = tables.add_mutually_exclusive_group()
+    one_table.add_argument("--by", choices=(*KEYS, "memory"), help="costs under this key, or memory in detail")
+    one_table.add_argument("--ops", metavar="LAYER", help="the operators of a module, by its path or layer number")
+    tables.add_argument("--fold", action="store_true", help="with --by layer: one row for layers that are alike")
+
+    add = parser.add_argument_group("time").add_argument
+    add("--device", metavar="NAME", help="such as h100; see `tracer list devices`")
+    add("--devices", type=tracing.device_count, metavar="N", help="how many of them")
+    add("--tuned", action="store_true", default=None, help="predict a compiled or serving stack, not eager torch")
+    add("--tokens", type=quantities.tokens, metavar="N", help="time a training run this long: 2e12, 2T, 50B")
+    add("--mfu", type=quantities.fraction, metavar="X", help="with --tokens: assume this MFU, such as 0.4 or 40%%")
+    add("--step-seconds", type=quantities.seconds, metavar="S", help="a measured step time, for MFU, HFU and MBU")
+
+    add = parser.add_argument_group(f"budget (exit status {Status.OVER_BUDGET:d} when passed)").add_argument
+    add("--max-flops", type=quantities.flops, metavar="N", help="of the step: 6e14 or 600T")
+    add("--max-memory", type=quantities.size, metavar="SIZE", help="peak on one device: 80GB or 80GiB")
+    add_output_options(parser)
+
+
+def run(args: Namespace) -> int:
+    output = Output(args, [args.model])
+    _check(args, output)
+    trace = tracing.saved_trace(args.model)
+    if trace is None:
+        trace = tracing.tracer_for(args.model, args, tracing.overrides(args))(args.seq_len)
+    else:
+        tracing.refuse_tracing_options(args, args.model)
+    estimate = trace.on(args.device, args.devices, bool(args.tuned)) if args.device else None
+    _show(trace, estimate, args, output)
+    if excesses := _over_budget(trace, estimate, args):
+        tell(f"over budget: {'; '.join(excesses)}.")
+        return Status.OVER_BUDGET
+    return Status.OK
+
+
+def _check(args: Namespace, output: Output) -> None:
+    """All that can be refused before torch is imported."""
+    from tracer.hardware.devices import find_device
+
+    if args.device is not None:
+        find_device(args.device)
+    elif options := tracing.given(args, "devices", "tuned", *QUESTIONS):
+        raise TraceError(f"{tracing.flag(next(iter(options)))} needs a device. Add one, such as --device h100.")
+    if args.mfu is not None and args.tokens is None:
+        raise TraceError("--mfu is the speed assumed for a run. Add --tokens, or use --step-seconds to get your MFU.")
+    if args.fold and (args.by != "layer" or args.device):
+        raise TraceError("--fold applies to --by layer, with no --device. Leave it out.")
+    if output.format == "csv" and (questions := tracing.given(args, *QUESTIONS)):
+        raise TraceError(
+            f"CSV has no place for the answer to {tracing.flag(next(iter(questions)))}. Use --format json."
+        )
+
+
+def _show(trace: "Trace", estimate: "EstimateReport | None", args: Namespace, output: Output) -> None:
+    from tracer.report.display import Document, Facts, Title
+    from tracer.report.storage import to_document
+    from tracer.report.summary import remarks, title
+
+    questions = tracing.given(args, *QUESTIONS)
+    chosen = _chosen_table(trace, estimate, args)
+    if output.format == "html" and chosen is None:
+        with working("Drawing the report"):
+            page = trace.to_page(args.device, args.devices, bool(args.tuned), **questions)
+        output.write(page)
+        return
+
+    blocks: list[Block] = list((trace if chosen is None else chosen).blocks())
+    if chosen is not None and output.format == "table":
+        said = remarks(trace.ledger)
+        blocks = [Title(title(trace.ledger.setup)), *blocks, *([Facts(said)] if said else [])]
+    if estimate is not None and (chosen is None or questions):
+        blocks += estimate.document(**questions).blocks()
+
+    def data() -> dict[str, Any]:
+        document = to_document(trace.ledger, [args.by] if args.by in KEYS else [])
+        if chosen is not None:
+            document["table"] = chosen.rows()
+        if estimate is not None:
+            document["estimate"] = estimate.to_dict(**questions)
+        return document
+
+    def table() -> "Tabular":
+        return _breakdown(trace, estimate, "layer") if chosen is None else chosen
+
+    output.show(Document(blocks), table=table, data=data)
+
+
+def _chosen_table(trace: "Trace", estimate: "EstimateReport | None", args: Namespace) -> "Tabular | None":
+    if args.ops is not None:
+        return trace.ops(_layer_path(trace, args.ops))
+    if args.by == "memory":
+        return trace.memory
+    if args.fold:
+        return trace.by(args.by).folded()
+    return _breakdown(trace, estimate, args.by) if args.by else None
+
+
+def _breakdown(trace: "Trace", estimate: "EstimateReport | None", key: str) -> "Tabular":
+    return trace.by(key) if estimate is None else estimate.table(key)
+
+
+def _layer_path(trace: "Trace", layer: str) -> str:
+    if layer in trace or not layer.isdecimal():
+        return layer
+    if int(layer) >= len(trace.layers):
+        raise TraceError(
+            f"{trace.name} has {units.plural(len(trace.layers), 'layer')}, numbered from 0, so there is no layer "
+            f"{layer}. Give a lower number, or a path from --by module."
+        )
+    return trace.layers[int(layer)]
+
+
+def _over_budget(trace: "Trace", estimate: "EstimateReport | None", args: Namespace) -> list[str]:
+    excesses = []
+    if args.max_flops is not None and trace.flops > args.max_flops:
+        over = units.flops(trace.flops - args.max_flops)
+        excesses.append(f"{units.flops(trace.flops)} is {over} past --max-flops {units.flops(args.max_flops)}")
+    if args.max_memory is not None:
+        peak = trace.memory.peak if estimate is None else estimate.bytes_per_device
+        if peak > args.max_memory:
+            over = units.size(peak - args.max_memory)
+            excesses.append(f"a peak of {units.size(peak)} is {over} past --max-memory {units.size(args.max_memory)}")
+    return excesses

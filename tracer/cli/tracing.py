@@ -1,0 +1,131 @@
+"""The options that say what to trace, and the way from them to a trace."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracer import limits
+from tracer.cli import quantities
+from tracer.cli.process import tell, working
+from tracer.errors import TraceError
+
+if TYPE_CHECKING:
+    from tracer.result import Trace
+
+MODEL_HELP = "a preset (see `tracer list`), a config.json or its folder, a hub id, file.py:factory or module:factory"
+MESH_AXES = ("dp", "fsdp", "tp")
+TRAINING_OPTIONS = ("optimizer", "recompute", "grad_accum")
+STEP_OPTIONS = ("batch_size", "mode", "autocast", *TRAINING_OPTIONS)
+ALL_OPTIONS = ("seq_len", "dtype", "set", *STEP_OPTIONS, *MESH_AXES, "zero")
+
+length = quantities.count_up_to(limits.MAX_SEQ_LEN)
+device_count = quantities.count_up_to(limits.MAX_DEVICES)
+
+
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def given(args: Namespace, *options: str) -> dict[str, Any]:
+    """Those of `options` that are on the command line. None has a default here, so Python's defaults hold."""
+    return {option: value for option in options if (value := getattr(args, option, None)) is not None}
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the model").add_argument
+    add("--dtype", metavar="D", help="how weights are stored (default: the config's, else bfloat16)")
+    add(
+        "--set",
+        action="append",
+        type=quantities.override,
+        metavar="FIELD=VALUE",
+        help="change a field of the config; may be repeated",
+    )
+    add("--trust-remote-code", action="store_true", help="run the model code that a config names")
+
+
+def add_step_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the step").add_argument
+    add("--mode", choices=("forward", "decode", "train"), help="default: forward, or train given a training option")
+    add("--batch-size", type=quantities.count_up_to(limits.MAX_BATCH_SIZE), metavar="N", help="of one replica")
+    add("--autocast", metavar="D", help="the compute dtype, such as bf16 over fp32 weights")
+    add("--optimizer", metavar="NAME", help="adamw (default), sgd or none")
+    add("--recompute", action="store_true", default=None, help="checkpoint every block")
+    add("--grad-accum", type=quantities.count_up_to(limits.MAX_GRAD_ACCUM), metavar="N", help="micro-batches a step")
+    add = parser.add_argument_group("sharding (figures are then per device)").add_argument
+    add("--dp", type=device_count, metavar="N", help="replicas")
+    add("--fsdp", type=device_count, metavar="N", help="replicas that share out their state")
+    add("--tp", type=device_count, metavar="N", help="devices that split each layer")
+    add("--zero", type=int, choices=(1, 2, 3), help="the ZeRO stage of --fsdp (default: 3)")
+
+
+def step_options(args: Namespace) -> dict[str, Any]:
+    """Keywords for `trace` and `scaling`, checked as far as they can be without torch."""
+    from tracer.analysis.ledger import Parallel
+
+    options = given(args, *STEP_OPTIONS)
+    if for_training := given(args, *TRAINING_OPTIONS, "tokens"):
+        mode = options.setdefault("mode", "train")
+        if mode != "train":
+            raise TraceError(f"{flag(next(iter(for_training)))} is for training. Leave it out, or use --mode train.")
+    if options.get("optimizer", "").lower() == "none":
+        options["optimizer"] = None
+    if args.zero is not None and args.fsdp is None:
+        raise TraceError("--zero is the stage at which --fsdp shards. Add --fsdp N, the devices that share the state.")
+    if layout := given(args, *MESH_AXES, "zero"):
+        options["parallel"] = Parallel(**layout)
+        limits.checked_count("dp * fsdp * tp", options["parallel"].devices, limits.MAX_DEVICES)
+    return options
+
+
+def overrides(args: Namespace) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for field, value in args.set or ():
+        if changes.setdefault(field, value) != value:
+            raise TraceError(f"--set gives {field} two values, {changes[field]!r} and {value!r}. Keep one.")
+    return changes
+
+
+def prepared(model: str, args: Namespace, changes: dict[str, Any]) -> Any:
+    """The model, built once for any number of traces. This is where torch is imported."""
+    from tracer.api import prepare
+
+    return prepare(model, dtype=args.dtype, overrides=changes or None, trust_remote_code=args.trust_remote_code)
+
+
+def tracer_for(model: str, args: Namespace, changes: dict[str, Any]) -> Callable[[int | None], "Trace"]:
+    """A function from a length to a trace of `model`. A model that needs a length and has none gets a usual one."""
+    options = step_options(args)
+    with working(f"Loading {model}"):
+        from tracer.api import trace
+        from tracer.sources.inputs import MissingLength
+
+        built = prepared(model, args, changes)
+
+    def at(seq_len: int | None) -> "Trace":
+        try:
+            with working(f"Tracing {model}"):
+                return trace(built, seq_len, **options)
+        except MissingLength as missing:
+            result = at(missing.suggested)
+            tell(f"no --seq-len was given, so {model} is traced at {missing.suggested:,} tokens.")
+            return result
+
+    return at
+
+
+def saved_trace(model: str) -> "Trace | None":
+    """The trace in the file `model`. None for any other kind of model, a config.json among them."""
+    from tracer.report.storage import is_saved_trace
+    from tracer.saving import load
+
+    return load(model) if is_saved_trace(Path(model)) else None
+
+
+def refuse_tracing_options(args: Namespace, model: str) -> None:
+    if options := given(args, *ALL_OPTIONS):
+        raise TraceError(
+            f"{model} is a saved trace, so {flag(next(iter(options)))} cannot change it. "
+            "Leave the option out, or name the model itself."
+        )

@@ -1,0 +1,126 @@
+"""The figures of the HTML report, set into its template."""
+
+import json
+from collections import Counter, defaultdict
+from html import escape
+from string import Template
+from typing import Any, NamedTuple
+
+from tracer.analysis.ledger import ROOT, Kernel, Ledger
+from tracer.costs.cost import Cost
+from tracer.hardware.estimate import Estimate
+from tracer.report import units
+from tracer.report.audit import Audit, rule_name, verdict
+from tracer.report.breakdown import flops_per_token
+from tracer.report.display import Facts, Printable
+from tracer.report.escape import for_terminal
+from tracer.report.page.frame import asset, page, text
+from tracer.report.page.tree import module_tree
+from tracer.report.plain_data import to_plain
+from tracer.report.summary import facts, title
+
+DEFAULT_DEVICE = "h100"
+SCRIPTS = ("common.js", "charts.js", "table.js")
+
+
+class LengthCurve(NamedTuple):
+    """The step's FLOPs at other lengths. With no points, the caption says why."""
+
+    caption: str
+    points: tuple[dict[str, int], ...] = ()  # each has seq_len, flops, weights and attention
+    crossover: int | None = None
+
+
+def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthCurve) -> str:
+    ledger = estimate.ledger
+    memory = ledger.footprint.memory
+    data = {
+        "flops": ledger.total.flops,
+        "seq_len": ledger.setup.seq_len,
+        "audit": Audit(ledger).rows(),
+        "curve": {"points": curve.points, "crossover": curve.crossover} if curve.points else None,
+        "tree": module_tree(ledger),
+        "roofline": _roofline(estimate),
+        "memory": {"peak": memory.peak, "timeline": to_plain(memory.timeline)},
+        **_operators(ledger),
+    }
+    figures = (f"<div><dt>{text(label)}</dt><dd>{text(value)}</dd></div>" for label, value in _headline(estimate))
+    body = Template(asset("report.html")).substitute(
+        title=text(title(ledger.setup)),
+        verdict=text(verdict(ledger)),
+        headline="".join(figures),
+        rule=rule_name(ledger),
+        length_caption=text(curve.caption),
+        device=text(estimate.device.name),
+        facts=Facts(facts(ledger)).as_html(),
+        estimate=estimate_in_words.to_html(),
+        licences=escape(asset("echarts-licences.txt")),
+        data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),  # no name can end the script element
+        echarts=asset("echarts.js"),
+        scripts="\n".join(map(asset, SCRIPTS)),
+    )
+    return page(title(ledger.setup), body)
+
+
+def _headline(estimate: Estimate) -> list[tuple[str, str]]:
+    ledger = estimate.ledger
+    per_device = " per device" if estimate.devices > 1 else ""
+    devices = f"{estimate.devices:,} x " if estimate.devices > 1 else ""
+    return [
+        ("FLOPs", units.flops(ledger.total.flops)),
+        ("Per token", units.flops(flops_per_token(ledger))),
+        ("Parameters", units.count(ledger.params)),
+        ("Bytes moved", units.size(ledger.total.bytes)),
+        (f"Peak memory{per_device}", units.size(estimate.bytes_per_device)),
+        (
+            f"Estimate on {devices}{estimate.device.name}",
+            units.duration(estimate.seconds) if estimate.fits else "does not fit",
+        ),
+    ]
+
+
+def _roofline(estimate: Estimate) -> dict[str, Any]:
+    """A log scale has no place for operators without FLOPs or bytes."""
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for _, kernel, calls in estimate.ledger.rows:
+        kinds[kernel.op][kernel.kind] += kernel.cost.hardware_flops * calls
+    timings = sorted(estimate.by("op").items(), key=lambda item: -item[1].seconds)
+    seconds = sum(timing.seconds for _, timing in timings)
+    points = [
+        {
+            "op": for_terminal(op),
+            "kind": max(kinds[op], key=kinds[op].__getitem__, default="elementwise"),
+            "intensity": timing.intensity,
+            "rate": timing.flops / timing.seconds,
+            "share": timing.seconds / seconds,
+        }
+        for op, timing in timings
+        if timing.intensity and timing.seconds
+    ]
+    return {"peak": estimate.peak, "bandwidth": estimate.device.bandwidth, "points": points}
+
+
+def _operators(ledger: Ledger) -> dict[str, Any]:
+    """Each module points to its sequence of [kernel, calls]. Modules that are alike share one."""
+    kernels: dict[Kernel, int] = {}
+    runs: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    free = Cost()
+    for module, kernel, calls in ledger.rows:
+        if kernel.cost != free:
+            runs[module].append((kernels.setdefault(kernel, len(kernels)), calls))
+    sequences: dict[tuple[tuple[int, int], ...], int] = {}
+    modules = [
+        [
+            for_terminal(path or ROOT),
+            for_terminal(ledger.layer_of[path]),
+            params,
+            sequences.setdefault(tuple(runs[path]), len(sequences)),
+        ]
+        for path, params in ledger.modules.items()
+    ]
+    words = ("op", "kind", "phase", "source", "shapes")
+    described = [
+        {"flops": kernel.cost.flops, "bytes": kernel.cost.bytes, **{w: for_terminal(getattr(kernel, w)) for w in words}}
+        for kernel in kernels
+    ]
+    return {"modules": modules, "sequences": list(sequences), "kernels": described}
