@@ -13,6 +13,7 @@ from tracer.sources.schema import (
     canonical,
     config_parts,
     declared,
+    field_owners,
     field_value,
     is_size,
     known_fields,
@@ -38,7 +39,6 @@ _NEVER_ZERO = re.compile(
     r"|num_(channels|mel_bins|labels|local_experts|experts_per_tok)"
 )
 _HEAD_WIDTH = re.compile(r"head_dim|head_size|dim_head|d_head|d_kv|kv_channels|attention_hidden_size")
-_SAME_WORD, _SIMILAR_WORD = 0.85, 0.7  # difflib ratios: hiden_size is 0.95 of hidden_size, hidden_dim 0.76
 
 
 def check_spelling(config_class: Any, fields: Fields, name: str) -> None:
@@ -65,17 +65,12 @@ def _check_aliases(config_class: Any, given: Fields, prefix: str, name: str) -> 
 
 
 def _check_near_misses(config_class: Any, given: Fields, prefix: str, name: str) -> None:
-    known = known_fields(config_class)
-    if "text_config" in config_class.sub_configs and "text_config" not in given:  # its fields may stand at top level
-        text_class = config_class.sub_configs["text_config"]
-        known |= known_fields(text_class) if issubclass(text_class, PreTrainedConfig) else set()
+    known = {key for owner in field_owners(config_class, given) for key in known_fields(owner)}
     present = {canonical(config_class, key) for key in given}
     absent = [key for key in sorted(known) if canonical(config_class, key) not in present and _must_be_spelt(key)]
     for stray in sorted(given.keys() - known):
         for key in absent:
-            default = getattr(declared(config_class).get(canonical(config_class, key)), "default", None)
-            other_size = bool(_NEVER_ZERO.fullmatch(key)) and is_size(given[stray]) and given[stray] != default
-            if _alike(stray, key, _SIMILAR_WORD if other_size and is_size(default) else _SAME_WORD):
+            if _is_typo(stray, key) or _is_synonym(stray, given[stray], key, _default(config_class, key)):
                 raise TraceError(
                     f"{name} has {prefix + stray!r}, which {config_class.__name__} does not read, and lacks "
                     f"{prefix + key!r}. Rename it, or add {key!r} if they are different things."
@@ -84,6 +79,18 @@ def _check_near_misses(config_class: Any, given: Fields, prefix: str, name: str)
 
 def _must_be_spelt(key: str) -> bool:
     return shapes_result(key) or key in ("architectures", "dtype", "torch_dtype", "num_labels", "id2label")
+
+
+def _is_typo(stray: str, key: str) -> bool:
+    """As hiden_size and hiddenSize are of hidden_size. With a word more, it is probably another field."""
+    return _alike(stray, key, 0.85 if stray.count("_") == key.count("_") else 0.95)
+
+
+def _is_synonym(stray: str, value: Any, key: str, default: Any) -> bool:
+    """As hidden_dim is of hidden_size, when it disagrees with the default that would take its place."""
+    disagrees = is_size(value) and (is_size(default) or key == "num_key_value_heads") and value != default
+    is_qualified = key in stray  # text_hidden_size is the size of something else
+    return disagrees and not is_qualified and bool(_NEVER_ZERO.fullmatch(key)) and _alike(stray, key, 0.7)
 
 
 def _alike(stray: str, key: str, least: float) -> bool:
@@ -95,8 +102,7 @@ def check_ranges(config_class: Any, fields: Fields, name: str) -> None:
     """Refuse sizes below 1 or past a limit, before transformers makes lists of that length."""
     for prefix, part_class, given in sections(config_class, fields):
         for key, value in given.items():
-            default = getattr(declared(part_class).get(key), "default", None)
-            if value != default:
+            if value != (default := _default(part_class, key)):
                 _check_range(key, value, default, f"{name} gives {prefix}{key} as {value!r:.40}")
 
 
@@ -126,8 +132,7 @@ def check_proportions(config: PreTrainedConfig, name: str) -> None:
                 f"In {name}, {prefix}num_attention_heads ({heads}) is not a multiple of num_key_value_heads "
                 f"({kv_heads}). Change one of them."
             )
-        head_widths = [value for key, value in vars(part).items() if _HEAD_WIDTH.search(key) and value is not None]
-        if width and heads and width % heads and all(each == width // heads for each in head_widths):
+        if width and heads and width % heads and prefix in ("", "text_config.") and _rounds_head_width(part):
             raise TraceError(
                 f"In {name}, {prefix}hidden_size ({width}) is not a multiple of num_attention_heads ({heads}). "
                 "Change one of them, or give head_dim."
@@ -138,3 +143,15 @@ def check_proportions(config: PreTrainedConfig, name: str) -> None:
                     f"In {name}, {prefix}num_experts_per_tok ({chosen}) is more than {key} ({experts}). "
                     "Change one of them."
                 )
+
+
+def _rounds_head_width(config: PreTrainedConfig) -> bool:
+    """Whether heads are hidden_size // heads wide, for want of a width of their own and not by the class's design."""
+    width, heads = config.hidden_size, config.num_attention_heads
+    usual = [_default(type(config), key) for key in ("hidden_size", "num_attention_heads")]
+    own = [value for key, value in vars(config).items() if _HEAD_WIDTH.search(key) and value is not None]
+    return [width, heads] != usual and all(each == width // heads for each in own)
+
+
+def _default(config_class: Any, key: str) -> Any:
+    return getattr(declared(config_class).get(canonical(config_class, key)), "default", None)

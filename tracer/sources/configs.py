@@ -15,7 +15,7 @@ from tracer.sources.config_file import Fields
 from tracer.sources.dtypes import parse_dtype
 from tracer.sources.overrides import check_effect, overridden
 from tracer.sources.quiet import one_line
-from tracer.sources.schema import canonical, class_of_type, declared, sub_config_class
+from tracer.sources.schema import canonical, class_of_type, declared, field_owners, sub_config_class
 
 
 def config_class_for(fields: Fields, name: str, code_at: str | None) -> Any:
@@ -44,11 +44,12 @@ def config_class_for(fields: Fields, name: str, code_at: str | None) -> Any:
 def normalised(config_class: Any, fields: Fields) -> Fields:
     """`fields` with each number in the type that the class expects: JSON does not tell 1 from 1.0."""
     result = {}
+    parameters = {key: p for owner in field_owners(config_class, fields) for key, p in declared(owner).items()}
     for key, value in fields.items():
         if sub_class := sub_config_class(config_class, key, fields):
             result[key] = normalised(sub_class, value)
         else:
-            parameter = declared(config_class).get(canonical(config_class, key))
+            parameter = parameters.get(canonical(config_class, key))
             result[key] = _typed(value, set(re.findall(r"\w+", str(parameter.annotation))) if parameter else set())
     return result
 

@@ -22,7 +22,9 @@ def graph_arguments(model: nn.Module, examples: list[Any], wanted: Wanted) -> tu
     """Arguments like `examples`. The first tensor's dynamic batch and length take the sizes that were asked for."""
     first = next((example for example in examples if isinstance(example, torch.Tensor)), torch.empty(()))
     asked = zip(first.shape, (wanted.batch_size, wanted.seq_len if first.ndim < 4 else None), strict=False)
-    sizes = {str(size): value for size, value in asked if isinstance(size, torch.SymInt) and value is not None}
+    sizes: dict[str, Any] = {
+        str(size): value for size, value in asked if isinstance(size, torch.SymInt) and value is not None
+    }
     leaves = [_like(example, sizes, wanted.dtype) for example in examples]
     structure = getattr(model, "_in_spec", None)
     if structure is None:

@@ -26,7 +26,7 @@ def preset_fields(name: str) -> dict[str, Any]:
     """The config fields of the preset with exactly this name: those of the one it is `like`, then its own."""
     own = {key: None if value == "null" else value for key, value in copy.deepcopy(_table()[name]).items()}
     del own["about"]
-    return _merged(preset_fields(own.pop("like")), own) if "like" in own else own
+    return _merged(preset_fields(str(own.pop("like"))), own) if "like" in own else own
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -28,11 +28,12 @@ class Matrix:
         names = [module, self.name]
         if self.kind == "experts":  # checkpoints hold each expert's matrices apart
             names.append(f"{module}.0.{parameter.replace('gate_up', 'gate')}")
+        names += [name.replace(".mlp.", ".block_sparse_moe.") for name in names]
         # Checkpoints of vision-language models are older than the `model.` around their parts.
         inner = [name.removeprefix("model.") for name in names]
         text = [name.removeprefix("language_model.").removeprefix("model.") for name in inner]
         older = [prefix + name for name in text for prefix in ("model.", "language_model.", "language_model.model.")]
-        return any(pattern.search(name) for name in (*names, *inner, *older))
+        return any(pattern.search(name) for name in {*names, *inner, *older})
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def _compressed_format(weights: Fields) -> Format:
         "tensor": (-1, -1),
         "channel": (1, -1),
         "group": (1, weights.get("group_size")),
-        "block": weights.get("block_structure"),
+        "block": weights.get("block_structure") or (),
     }[strategy]
     microscaled = weights.get("type") == "float" and columns == 32
     return Format(
@@ -204,12 +204,13 @@ def _pattern(names: Iterable[str]) -> re.Pattern[str]:
     """One expression for a list of module names, each plain, with `*`, or a regular expression."""
     if isinstance(names, str):
         raise TypeError(f"{names!r} must be a list of module names")
-    return re.compile("|".join(map(_expression, names)) or "(?!)")
+    return re.compile("|".join(dict.fromkeys(map(_expression, names))) or "(?!)")
 
 
 def _expression(name: str) -> str:
     if name.startswith(("re:", ".*")) or re.search(r"[\\^$()\[\]|+]", name):
         return f"^(?:{name.removeprefix('re:')})"
+    name = re.sub(r"\.experts\.\d+\..*", ".experts", name)  # a layer's experts are one parameter here
     start = "^" if name.startswith(("model.", "language_model.", "*")) else r"(?:^|\.)"
     return start + re.escape(name.strip(".")).replace(r"\*", ".*") + r"(?:$|\.)"
 

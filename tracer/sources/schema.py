@@ -29,11 +29,10 @@ _ROTARY_FIELDS = frozenset({"partial_rotary_factor", "rope_scaling", "rope_theta
 # Fields that change values but no shape or operator, or that only other tasks read.
 _IDLE = re.compile(
     r"^_|token_(id|index)|_ids?$|_idx$|_index$|eps|init|std|seed|theta|rope_parameters|coef|loss|scal(e|ar|ing)"
-    r"|multiplier|time_step_(m|f|l)|^summary_|^output_(hidden_states|router)|^use_(cache|mamba|assoc)|^mask_|label"
+    r"|multiplier|time_step_(m|f|l)|^summary_|suppress|^output_(hidden_states|router)|^use_(cache|mamba|assoc)|^mask_|label"
     r"|^(return_dict|is_encoder_decoder|add_cross_attention|pretraining_tp|chunk_size_feed_forward|max_window_layers"
     r"|transformers_version|architectures|dtype|problem_type|num_logits_to_keep|rescale_prenorm_residual)$"
 )
-_READ = re.compile(r"""config\.(\w+)|(?:attr\([\w.]*(?:config|self), |kwargs\.(?:get|pop|setdefault)\()"(\w+)\"""")
 
 
 @cache
@@ -51,8 +50,9 @@ def known_fields(config_class: Any) -> frozenset[str]:
         names |= _ROTARY_FIELDS
     if config_class.__module__.startswith("transformers"):
         folder = Path(inspect.getfile(config_class)).parent
-        for file in (*folder.glob("configuration_*.py"), *folder.glob("modeling_*.py")):
-            names.update(dotted or quoted for dotted, quoted in _READ.findall(file.read_text(encoding="utf-8")))
+        for files, owner in (("configuration_*.py", "self"), ("modeling_*.py", "config")):
+            read = re.compile(rf'(?:{owner}\.|{owner}, "|kwargs\.(?:get|pop|setdefault)\(")(\w+)')
+            names.update(*(read.findall(file.read_text(encoding="utf-8")) for file in folder.glob(files)))
     return frozenset(names)
 
 
@@ -75,12 +75,19 @@ def is_size(value: Any) -> bool:
 def sub_config_class(config_class: Any, key: str, fields: Fields) -> Any:
     """The class that will be made from `fields[key]`; None if that is no sub-config or its type is unknown."""
     sub_class, value = config_class.sub_configs.get(key), fields[key]
-    if sub_class is None or not isinstance(value, dict):
+    if not isinstance(value, dict):
         return None
-    if issubclass(sub_class, PreTrainedConfig):
+    if sub_class is not None and issubclass(sub_class, PreTrainedConfig):
         return sub_class
     usual = getattr(config_class.sub_configs_defaults.get(key), "model_type", None)
     return class_of_type(value.get("model_type", usual))
+
+
+def field_owners(config_class: Any, fields: Fields) -> list[Any]:
+    """The classes whose fields may stand in `fields`: older files keep the language model's at top level."""
+    text_class = config_class.sub_configs.get("text_config", object)
+    is_flat = "text_config" not in fields and issubclass(text_class, PreTrainedConfig)
+    return [text_class, config_class] if is_flat else [config_class]
 
 
 def class_of_type(model_type: Any) -> Any:
@@ -97,7 +104,7 @@ def sections(config_class: Any, fields: Fields, prefix: str = "") -> Iterator[tu
             yield from sections(sub_class, fields[key], f"{prefix}{key}.")
 
 
-def config_parts(config: PreTrainedConfig, prefix: str = "") -> dict[str, PreTrainedConfig]:
+def config_parts(config: PreTrainedConfig, prefix: str = "") -> dict[str, Any]:
     """`config` and all its sub-configs, by dotted prefix."""
     parts = {prefix: config}
     for key, value in vars(config).items():
@@ -112,3 +119,9 @@ def field_value(config: PreTrainedConfig, key: str) -> Any:
         return getattr(config, key)
     except (AttributeError, NotImplementedError, RuntimeError):
         return None
+
+
+def first_value(config: PreTrainedConfig, *keys: str) -> Any:
+    """The value of the first of these fields that the config or one of its sub-configs has."""
+    values = (field_value(part, key) for key in keys for part in config_parts(config).values())
+    return next((value for value in values if value is not None), None)
