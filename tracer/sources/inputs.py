@@ -11,10 +11,10 @@ from tracer.errors import TraceError
 from tracer.sources.graph_inputs import check_fixed_sizes, graph_arguments, recorded_examples
 from tracer.sources.plain_inputs import SIGNAL_LAYERS, first_layer, is_time_first, plain_inputs
 from tracer.sources.quiet import quiet
-from tracer.sources.samples import Inputs, Wanted
+from tracer.sources.samples import Inputs, MissingLength, Wanted
 from tracer.sources.wrappers import parameters_of, unwrapped
 
-__all__ = ["Inputs", "default_inputs", "given_inputs", "length_notes", "trained_length"]
+__all__ = ["Inputs", "MissingLength", "default_inputs", "given_inputs", "length_notes", "trained_length"]
 
 _TOKEN_KEYWORDS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 _NOT_TOKENS = ("pixel_values", "input_values", "input_features")

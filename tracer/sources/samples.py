@@ -10,6 +10,10 @@ from torch import nn
 from tracer.errors import TraceError
 
 
+class MissingLength(TraceError):
+    """The model takes a sequence, and no length was given."""
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The arguments of one call."""
@@ -35,7 +39,7 @@ class Wanted:
     def length(self, model: nn.Module) -> int:
         """`seq_len`, for a model that cannot do without one."""
         if self.seq_len is None:
-            raise TraceError(
+            raise MissingLength(
                 f"{type(model).__name__} takes a sequence, so its cost depends on the length. "
                 "Pass seq_len (--seq-len), such as 1024, or inputs=."
             )
