@@ -11,8 +11,9 @@ MAX_DEVICES = 2**20
 MAX_LAYERS = 4096
 MAX_CONFIG_BYTES = 2**24
 MAX_OPERATORS = 2**24
+MAX_GUESSES = 2**14  # reads of unknown values at one place in the model
 MAX_VALUE_ELEMENTS = 2**28  # of one tensor that must really be computed, to follow a branch or count a mask
-MAX_MASK_TILES = 2**31  # looked at for one mask with no structure
+MAX_MASK_PAIRS = 2**32  # looked at one by one, for a mask with no structure
 
 
 def checked_count(name: str, value: object, limit: int) -> int:

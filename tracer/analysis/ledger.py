@@ -72,7 +72,7 @@ class Row(NamedTuple):
 class Holding(NamedTuple):
     """Bytes alive at the peak, of one category and from one layer."""
 
-    category: str  # "weights", "gradients", "optimizer", "activations", "kv_cache" or "temporaries"
+    category: str  # "weights", "buffers", "gradients", "optimizer", "activations", "kv_cache" or "temporaries"
     layer: str
     nbytes: int
 
@@ -89,7 +89,7 @@ class Moment(NamedTuple):
 class Memory:
     """Bytes of tensors. The parts do not all coexist, so `peak` is not their sum."""
 
-    weights: int  # parameters and buffers, as stored
+    weights: int  # the parameters, as stored
     gradients: int
     optimizer: int
     activations: int  # training: kept for backward; otherwise: the most alive at once beside weights and cache
@@ -177,14 +177,7 @@ class Ledger:
 
     @cached_property
     def layer_of(self) -> dict[str, str]:
-        """For each module, the row of `by("layer")` that it belongs to: its block, else itself."""
-        blocks = set(self.layers)
-        inside: dict[str, str] = {}
-        for path in self.modules:  # parents come first
-            block = path if path in blocks else inside.get(path.rpartition(".")[0])
-            if block is not None:
-                inside[path] = block
-        return {path: inside.get(path) or path or ROOT for path in self.modules}
+        return layer_of_modules(self.modules, self.layers)
 
     def label(self, key: str) -> Callable[[Row], str]:
         """The function that gives a row's name under `key`."""
@@ -211,6 +204,17 @@ class Ledger:
         """The rows of a module and of all below it."""
         prefix = f"{path}." if path else ""
         return [row for row in self.rows if row.module == path or row.module.startswith(prefix)]
+
+
+def layer_of_modules(modules: Iterable[str], layers: Iterable[str]) -> dict[str, str]:
+    """For each module, the row of `by("layer")` that it belongs to: its block, else itself."""
+    inside = {block: block for block in layers}
+    rows = {}
+    for path in modules:  # parents come first
+        if block := inside.get(path) or inside.get(path.rpartition(".")[0]):
+            inside[path] = block
+        rows[path] = block or path or ROOT
+    return rows
 
 
 def _sum(content: Iterable[tuple[Kernel, int]]) -> Cost:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from tracer.capture.records import Call, TensorSpec
-from tracer.costs import indexing, layers, linalg, movement, norms, optimizers, products, vector, windows  # noqa: F401
+from tracer.costs import attention, indexing, layers, linalg, movement, norms, optimizers, products, vector, windows  # noqa: F401
 from tracer.costs.cost import Cost
 from tracer.costs.registry import RULES, Formula, Rule
 

@@ -1,0 +1,129 @@
+"""Draws up the `Ledger` of a priced step."""
+
+from collections import defaultdict
+from fractions import Fraction
+from functools import partial
+from math import ceil
+
+from tracer.analysis.audit import WeightWork, audit
+from tracer.analysis.footprint import measure_footprint
+from tracer.analysis.ledger import Heads, Ledger, Row
+from tracer.analysis.step import PricedStep
+from tracer.capture.records import FORWARD
+from tracer.capture.run import Parameter
+from tracer.capture.structure import is_under
+from tracer.costs.attention import causal_pairs
+
+
+def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
+    """`has_window`: attention may change its form at lengths that this trace did not reach."""
+    run, rows = step.run, step.rows()
+    parameters = list(run.parameters.values())
+    kinds, work = _parameter_work(step)
+    idle = _idle_elements(step)
+    for mixture in step.mixtures:
+        work |= {matrix: WeightWork() for matrix in mixture.matrices if matrix not in work}
+    terms = audit(step.setup, rows, kinds, work, idle)
+    owned = dict.fromkeys(run.modules, 0)
+    for parameter in parameters:
+        owned[parameter.module] += parameter.numel
+    total = sum(owned.values())
+    is_linear = not has_window and not {"weight_reuse", "other_products"} & terms.keys()
+    return Ledger(
+        setup=step.setup,
+        rows=rows,
+        modules=owned,
+        layers=run.layers,
+        params=total,
+        matmul_params=sum(parameter.numel for parameter in work),
+        active_params=total - sum(idle.values()),
+        trainable_params=sum(parameter.numel for parameter in parameters if parameter.trainable),
+        audit=terms,
+        assumptions=[*_routing_assumption(step), *step.attention.assumptions.values(), *run.assumptions],
+        notes=notes,
+        never_ran=_never_ran(kinds, idle),
+        crossover=_crossover(step, rows) if is_linear else None,
+        measure_footprint=partial(measure_footprint, step),
+    )
+
+
+def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict[Parameter, WeightWork]]:
+    """For each parameter the kind of operator that first reads it, and for those in products their FLOPs."""
+    parameters, repeated = step.run.parameters, step.run.repeated
+    kinds: dict[Parameter, str | None] = dict.fromkeys(parameters.values())
+    work: dict[Parameter, WeightWork] = defaultdict(WeightWork)
+    charged = {use.op: [work[parameter] for parameter in use.parameters][0] for use in step.uses}
+    for op, kernel in zip(step.run.ops, step.kernels, strict=True):
+        if op.call.is_view:
+            continue
+        if flops := kernel.cost.matmul_flops:
+            if op in charged:
+                charged[op].forward += flops * step.times(op)
+                charged[op].products += op.index not in repeated
+            elif op.cause in charged:
+                charged[op.cause].backward += flops * step.times(op)
+        if op.site.phase == FORWARD:
+            for value in op.inputs:
+                if value.storage.leaf and (parameter := parameters.get(value.storage)) and not kinds[parameter]:
+                    kinds[parameter] = kernel.kind
+    return kinds, dict(work)
+
+
+def _idle_elements(step: PricedStep) -> dict[Parameter, int]:
+    idle: dict[Parameter, int] = {}
+    for mixture in step.mixtures:
+        owed = Fraction(0)  # rounding is carried on, so that the sum over the experts is exact
+        for parameter in (each for each in mixture.parameters if each not in idle):
+            whole, owed = divmod(parameter.numel * (1 - mixture.share) + owed, 1)  # type: ignore[assignment]
+            idle[parameter] = whole
+    return idle
+
+
+def _routing_assumption(step: PricedStep) -> list[str]:
+    if step.run.is_real:
+        return []
+    if step.mixtures:
+        uses = dict.fromkeys(f"{float(each.share * each.experts):.3g} of {each.experts}" for each in step.mixtures)
+        return [f"Routing depends on weights, so it is taken as balanced: each token uses {' or '.join(uses)} experts."]
+    if step.run.followed_routing:
+        return ["A top-k, sort or argmax depends on weights, so its choices are taken as balanced over the candidates."]
+    return []
+
+
+def _never_ran(kinds: dict[Parameter, str | None], idle: dict[Parameter, int]) -> list[str]:
+    unused = [parameter for parameter, kind in kinds.items() if kind is None and parameter not in idle]
+    if not unused:
+        return []
+    live = {""}
+    for parameter in kinds.keys() - unused:
+        path = parameter.module
+        while path not in live:
+            live.add(path)
+            path = path.rpartition(".")[0]
+    outermost: list[str] = []
+    for parameter in unused:
+        if not (outermost and is_under(parameter.name, outermost[-1])):
+            path = parameter.name
+            while path.rpartition(".")[0] not in live:
+                path = path.rpartition(".")[0]
+            outermost.append(path)
+    return list(dict.fromkeys(outermost))
+
+
+def _crossover(step: PricedStep, rows: list[Row]) -> int | None:
+    """One trace settles it if every attention is plain self-attention over the whole context, and all alike."""
+    length = step.setup.seq_len
+    costs = [(row.kernel, row.calls) for row in rows if row.kernel.cost.matmul_flops]
+    attending = {kernel for kernel, _ in costs if kernel.kind == "attention"}
+    queries = 1 if step.setup.mode == "decode" else length
+    shapes = {each.geometry[3:5] if isinstance(each.geometry, Heads) else None for each in attending}
+    if step.attention.roles or shapes != {(queries, length)} or length < 2:
+        return None
+    shares = {Fraction(each.cost.matmul_flops, each.cost.matmul_flops + each.cost.masked_flops) for each in attending}
+    attention = sum(kernel.cost.matmul_flops * calls for kernel, calls in costs if kernel in attending)
+    weights = sum(kernel.cost.matmul_flops * calls for kernel, calls in costs) - attention
+    if shares == {1}:
+        return max(ceil(Fraction(weights * length, attention)), 1)
+    if shares == {Fraction(causal_pairs(length, length), length**2)}:
+        return max(ceil(Fraction(weights * (length + 1), attention)) - 1, 1)
+    return None

@@ -1,0 +1,150 @@
+"""Finds attention, fused or written out, and the pairs that its mask leaves open."""
+
+from collections.abc import Collection
+from itertools import islice
+from math import prod
+
+from tracer.analysis.index import Index
+from tracer.analysis.masks.counting import count_open
+from tracer.analysis.masks.formula import Term
+from tracer.analysis.masks.lowering import Region, Sizes, formulas, is_elementwise, whole_region
+from tracer.analysis.pricing import Pricer, Role
+from tracer.capture import private
+from tracer.capture.records import INLINED, Op, Storage, Value, producer
+from tracer.costs.attention import FUSED_ATTENTION, mask_of, scores_shape
+from tracer.costs.products import operands
+from tracer.errors import TraceError
+
+_SOFTMAX = frozenset({"_softmax", "_safe_softmax", "exp"})
+_ROW_STATISTICS = frozenset({"max", "amax", "sum", "logsumexp"})
+_MAX_STEPS = 24  # between a product and its softmax
+
+
+class AttentionFinder:
+    def __init__(self, index: Index, pricer: Pricer) -> None:
+        self.roles: dict[Op, Role] = {}
+        self.assumptions: dict[str, str] = {}  # by source line
+        self.keys_and_values: list[tuple[Op, Value]] = []
+        self._index, self._pricer = index, pricer
+        self._by_formula: dict[tuple[Sizes, Term], tuple[int, bool]] = {}
+        self._by_storage: dict[tuple[Storage, int, Region], tuple[int, bool]] = {}
+        for op in index.forward(lambda call: call.op in FUSED_ATTENTION):
+            self._fused(op)
+        for op in index.forward(lambda call: call.name in _SOFTMAX and call.out.shape and call.out.numel):
+            self._written_out(op)
+
+    def _fused(self, op: Op) -> None:
+        self.keys_and_values += [(op, value) for value in op.inputs[1:3]]
+        shape = scores_shape(op.call)
+        if mask_of(op.call) is None or not prod(shape):
+            return
+        mask = op.inputs[3]
+        maker = producer(mask, op)
+        is_rule = maker is not None and maker.site.phase == INLINED
+        extra = self._score_flops(mask, op, prod(shape)) if is_rule else 0
+        region = whole_region(mask, shape, causal=op.call["is_causal"])
+        self.roles[op] = Role("attention", prod(shape), self._open_pairs(op, mask, region), is_rule, extra)
+
+    def _score_flops(self, value: Value, reader: Op, pairs: int) -> int:
+        """Per pair, the arithmetic of a score function."""
+        op = producer(value, reader)
+        if op is None or op.site.phase != INLINED or not value.spec.is_float:
+            return 0
+        own = self._pricer.plain(op.call)[1].vector_flops // pairs
+        return own + sum(self._score_flops(each, op, pairs) for each in op.inputs)
+
+    def _written_out(self, softmax: Op) -> None:
+        """A product of two activations, elementwise steps, a softmax, more steps, and a product with the result."""
+        before: dict[Op, None] = {}
+        if not self._leads_to_scores(softmax.inputs[0], softmax, before, _MAX_STEPS):
+            return
+        after = self._weighted_sum(softmax)
+        if after is None:
+            return
+        # Sinks are joined on as extra columns. They are no pairs, so the mask is counted before that.
+        reader = next((op for op in before if op.call.name == "cat"), softmax)
+        scores = max(reader.inputs, key=lambda value: value.spec.numel)
+        pairs = scores.spec.numel
+        region = whole_region(scores, scores.spec.shape, softmax.call.arguments.get("dim", -1))
+        open_pairs = self._open_pairs(reader, scores, region, before)
+        for op in (*before, softmax, *after):
+            adds_mask = op.call.name in ("add", "baddbmm") and any(producer(v, op) not in before for v in op.inputs)
+            self.roles[op] = Role("attention", pairs, open_pairs, adds_mask and op in before)
+            if places := operands(op.call):
+                self.keys_and_values += [(op, op.inputs[place]) for place in places[1:]]
+
+    def _leads_to_scores(self, value: Value, reader: Op, chain: dict[Op, None], steps: int) -> bool:
+        op = producer(value, reader)
+        if op is None or not steps or op in self.roles:
+            return False
+        if op in chain:
+            return True
+        call = op.call
+        if places := operands(call):
+            found = self._pricer.plain(call)[0] == "matmul" and not any(self._is_weight(op.inputs[p]) for p in places)
+        elif is_elementwise(op) or call.name == "cat" or call.name in _ROW_STATISTICS:
+            largest = max(each.spec.numel for each in op.inputs) if op.inputs else 0
+            sources = [each for each in op.inputs if each.spec.nbytes == largest * each.spec.itemsize]
+            sources = sources if largest >= call.out.numel or call.name == "cat" else []
+            found = any([self._leads_to_scores(each, op, chain, steps - 1) for each in sources if each.spec.is_float])
+            if found:
+                statistics = [producer(each, op) for each in op.inputs]
+                chain |= {each: None for each in statistics if each and self._is_statistic(each, chain)}
+        else:
+            found = False
+        if found:
+            chain[op] = None
+        return found
+
+    @staticmethod
+    def _is_statistic(op: Op, chain: Collection[Op]) -> bool:
+        return op.call.name in _ROW_STATISTICS and producer(op.inputs[0], op) in chain
+
+    def _weighted_sum(self, softmax: Op) -> list[Op] | None:
+        """The operators from the softmax to the product that uses it."""
+        chain, summed, found = {softmax: None}, softmax.call.name != "exp", False
+        for op in islice(self._index.after(softmax), _MAX_STEPS):
+            if found and summed:
+                break
+            sources = (producer(value, op) for value in op.inputs)
+            if not any(source in chain and not operands(source.call) for source in sources if source):
+                continue
+            if places := operands(op.call):
+                if any(self._is_weight(op.inputs[place]) for place in places):
+                    continue
+                found = True
+            elif op.call.name == "sum":
+                summed = True
+            elif not (is_elementwise(op) or op.call.name == "native_dropout") or found:
+                continue
+            chain[op] = None
+        return list(chain)[1:] if found and summed else None
+
+    def _is_weight(self, value: Value) -> bool:
+        storage = value.storage
+        while storage.op is not None and storage.op.call.name in ("_to_copy", "clone"):
+            storage = storage.op.inputs[0].storage
+        return storage in self._index.run.parameters
+
+    def _open_pairs(self, reader: Op, value: Value, region: Region, scores: Collection[Op] = ()) -> int:
+        key = (value.storage, value.storage.version(reader.index), region)
+        if key not in self._by_storage:
+            try:
+                counts = [self._count(*box) for box in formulas(*key, scores)]
+            except TraceError as error:
+                raise TraceError(f"The attention in {reader.site} cannot be counted. {error}") from None
+            self._by_storage[key] = sum(pairs for pairs, _ in counts), any(guessed for _, guessed in counts)
+        pairs, guessed = self._by_storage[key]
+        if guessed:
+            self.assumptions.setdefault(
+                reader.site.source,
+                f"{reader.site} has a mask whose values are not all known: they depend on weights, or are on the "
+                "meta device. What is unknown counts as unmasked.",
+            )
+        return pairs
+
+    def _count(self, sizes: Sizes, term: Term) -> tuple[int, bool]:
+        if (sizes, term) not in self._by_formula:
+            with private.unrecorded():
+                self._by_formula[sizes, term] = count_open(term, sizes, self._index.run.evaluator)
+        return self._by_formula[sizes, term]

@@ -1,0 +1,84 @@
+"""A mask as an elementwise formula. Its terms compare by structure, so layers with one mask share one count."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracer.capture.records import Call, Storage
+
+
+class Frame(NamedTuple):
+    """The element `offset + sum(index * stride)` of a storage stands at each index of the scores."""
+
+    offset: int
+    strides: tuple[int, ...]  # one for each axis of the scores; the last two are queries and keys
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Values that are computed outright: a vector along one axis, or a matrix with no structure to use."""
+
+    storage: Storage
+    version: int
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """A place along one of a tensor's own axes."""
+
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class Constant:
+    number: Any
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Part of a mask whose values the trace does not have."""
+
+    storage: Storage
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Apply:
+    name: str
+    how: Call | Callable[..., Tensor]
+    operands: tuple["Term", ...]
+
+    def __call__(self, operands: list[Tensor]) -> Tensor:
+        if not isinstance(self.how, Call):
+            return self.how(*operands)
+        if self.how.mutated or self.name == "masked_fill":
+            whole = torch.broadcast_shapes(*(operand.shape for operand in operands))
+            operands = [operands[0].expand(whole).clone(), *operands[1:]]
+        if self.name in ("masked_fill", "fill") and isinstance(self.how.template[0][-1], type(self.how.out)):
+            operands[-1] = operands[-1].flatten()[0]  # the fill value must have no axes
+        args, kwargs = self.how.bind(operands)
+        return self.how.target(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Cast:
+    dtype: str
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(getattr(torch, self.dtype))
+
+
+Term = Stored | Coordinate | Constant | Unknown | Apply
+
+
+def leaves(term: Term) -> Iterator[Term]:
+    if isinstance(term, Apply):
+        for operand in term.operands:
+            yield from leaves(operand)
+    else:
+        yield term

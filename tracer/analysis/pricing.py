@@ -1,0 +1,134 @@
+"""From a call, and what the graph around it shows, to its `Kernel`."""
+
+from dataclasses import replace
+from fractions import Fraction
+from math import prod
+from os.path import basename
+from typing import NamedTuple
+
+from tracer.analysis.ledger import Gemm, Heads, Kernel
+from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, Call
+from tracer.costs.attention import FUSED_ATTENTION, fused_attention, scores_shape
+from tracer.costs.cost import Cost
+from tracer.costs.products import gemm, operands
+from tracer.costs.rules import find_rule
+
+_FREE = Cost()
+_SHOWN_TENSORS = 4
+
+
+class Role(NamedTuple):
+    """What an operator is part of, which its own call cannot tell."""
+
+    kind: str | None = None
+    pairs: int = 0  # of the attention that it belongs to
+    open_pairs: int = 0
+    applies_mask: bool = False  # so it has nothing to do for open pairs
+    extra_flops_per_pair: int = 0  # of a flex attention's score function
+    needed: Fraction | None = None  # the share of a product that is not wasted
+    bytes_spared: int = 0  # of a weight that is stored in fewer bits, or of experts that no token chose
+
+
+NO_ROLE = Role()
+
+
+def kind_of(op: str) -> str | None:
+    rule = find_rule(op)
+    return rule and rule.kind
+
+
+class Pricer:
+    def __init__(self) -> None:
+        self._plain: dict[Call, tuple[str, Cost]] = {}
+
+    def plain(self, call: Call) -> tuple[str, Cost]:
+        """The kind and cost of a call on its own."""
+        if call not in self._plain:
+            rule = None if call.is_view or call.declared else find_rule(call.op)
+            self._plain[call] = (
+                _declared(call) if call.declared else (rule.kind, rule.formula(call)) if rule else ("movement", _FREE)
+            )
+        return self._plain[call]
+
+    def inherited(self, cause: Call, role: Role) -> Role:
+        """The role of a backward operator, from the forward one that caused it."""
+        kind = role.kind or self.plain(cause)[0]
+        kind = kind if kind in ("attention", "norm", "embedding") else None  # type: ignore[assignment]
+        return role._replace(kind=kind, bytes_spared=0)
+
+    def kernel(self, call: Call, role: Role, phase: str, file: str, line: int) -> Kernel:
+        kind, cost = self.plain(call)
+        if phase == INLINED:
+            kind, cost, phase = "movement", _FREE, FORWARD
+        elif role is not NO_ROLE and cost is not _FREE:
+            kind, cost = kind if kind == "collective" else role.kind or kind, _in_role(call, cost, role)
+        if phase == RECOMPUTE:
+            cost, phase = _recomputed(cost), BACKWARD
+        name = call.op.removeprefix("aten.").removeprefix("tracer.")
+        source = f"{basename(file)}:{line}" if line else file
+        return Kernel(name, kind, phase, cost, _dtype(call), _shapes(call), source, _geometry(call))
+
+
+def _declared(call: Call) -> tuple[str, Cost]:
+    kind, cost = call.declared
+    if not cost.bytes:  # the rule left bytes out
+        read, written = (sum(spec.nbytes for spec in specs) for specs in (call.inputs, call.outputs))
+        cost = replace(cost, bytes_read=read, bytes_written=written)
+    return kind, cost
+
+
+def _in_role(call: Call, cost: Cost, role: Role) -> Cost:
+    if role.pairs and call.op in FUSED_ATTENTION:
+        cost = fused_attention(call, role.open_pairs, reads_mask=not role.applies_mask)
+        return cost + Cost(vector_flops=role.extra_flops_per_pair * role.open_pairs)
+    if role.pairs and any(spec.numel >= role.pairs for spec in call.inputs + call.outputs):
+        matmul = cost.matmul_flops * role.open_pairs // role.pairs
+        masked = cost.matmul_flops - matmul
+        vector = 0 if role.applies_mask else cost.vector_flops * role.open_pairs // role.pairs
+        sums = role.open_pairs if cost.dot_products == role.pairs else min(cost.dot_products, matmul // 2)
+        cost = replace(
+            cost,
+            matmul_flops=matmul,
+            vector_flops=vector,
+            masked_flops=masked,
+            masked_run_flops=masked,
+            dot_products=sums,
+        )
+    if role.needed is not None:
+        matmul, sums = int(cost.matmul_flops * role.needed), int(cost.dot_products * role.needed)
+        cost = replace(cost, matmul_flops=matmul, wasted_flops=cost.matmul_flops - matmul, dot_products=sums)
+    return replace(cost, bytes_read=max(cost.bytes_read - role.bytes_spared, 0)) if role.bytes_spared else cost
+
+
+def _recomputed(cost: Cost) -> Cost:
+    return Cost(
+        recomputed_flops=cost.flops + cost.wasted_flops + cost.recomputed_flops,
+        masked_run_flops=cost.masked_run_flops,
+        bytes_read=cost.bytes_read,
+        bytes_written=cost.bytes_written,
+    )
+
+
+def _dtype(call: Call) -> str:
+    places = operands(call)
+    specs = [call.inputs[places[0]]] if places else [*call.inputs, *call.outputs]
+    return next((spec.dtype for spec in specs if spec.is_float), specs[0].dtype if specs else "float32")
+
+
+def _shapes(call: Call) -> str:
+    def listed(specs: tuple) -> str:  # type: ignore[type-arg]
+        shown = " ".join(str(list(spec.shape)) for spec in specs[:_SHOWN_TENSORS])
+        return shown + (f" and {len(specs) - _SHOWN_TENSORS:,} more" if len(specs) > _SHOWN_TENSORS else "")
+
+    outputs = call.outputs[:1] if call.op in FUSED_ATTENTION and not call.op.endswith("backward") else call.outputs
+    return f"{listed(call.inputs)} -> {listed(outputs)}".strip()
+
+
+def _geometry(call: Call) -> Gemm | Heads | None:
+    if call.op in FUSED_ATTENTION:
+        *lead, queries, keys = scores_shape(call)
+        key = call["key"].shape
+        heads, kv_heads = (lead[-1], key[-3]) if min(len(lead), len(key) - 2) else (1, 1)
+        return Heads(prod(lead) // max(heads, 1), heads, kv_heads, queries, keys, key[-1])
+    sizes = gemm(call)
+    return sizes and Gemm(*sizes)

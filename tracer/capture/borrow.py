@@ -1,0 +1,154 @@
+"""Lends a user's module to a trace, and gives it back as it was."""
+
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tracer.capture.records import Leaf
+from tracer.capture.sites import Locator, Scoped
+from tracer.errors import TraceError
+
+Substitute = Callable[[Tensor, Leaf], Tensor]
+_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
+_INERT = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, FunctionType, MethodType})
+_MEMBERS = {"_parameters": "parameter", "_buffers": "buffer"}
+_HOOK_TABLES = frozenset(vars(nn.Module())) - {"training", "_is_full_backward_hook", *_MEMBERS}
+_DEPTH = 6  # of plain objects below a module, such as caches and configs, whose state is protected
+
+
+def modules_of(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Every module by path; one that is shared stands under its first path."""
+    return dict(root.named_modules(prefix=prefix))
+
+
+def add_scopes(modules: dict[str, nn.Module], locator: Locator) -> None:
+    """Make each module announce itself, whether it is called (which runs its hooks) or its `forward` is."""
+    for path, module in modules.items():
+        state = module.__dict__
+        if not isinstance(module, torch.jit.ScriptModule):
+            state["forward"] = Scoped(module.forward, path, locator)
+        if module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl or "forward" not in state:
+            state["_compiled_call_impl"] = Scoped(module._call_impl, path, locator)
+
+
+class Loan:
+    """Everything that a forward pass could change, and how to put it back."""
+
+    def __init__(self, substitute: Substitute) -> None:
+        self._substitute = substitute
+        self._seen: set[int] = set()
+        self._states: list[tuple[Any, dict[str, Any]]] = []  # objects that got a copy of their attributes
+        self._contents: list[tuple[Any, Any]] = []  # containers, with what they held
+        self._empty: list[Any] = []
+
+    def take_module(self, path: str, module: nn.Module) -> None:
+        prefix = f"{path}." if path else ""
+        if isinstance(module, torch.jit.ScriptModule):  # its tensors stay; the recorder swaps them call by call
+            for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
+                for name, tensor in members(recurse=False):
+                    self._member(tensor, role, prefix + name)
+        state = self._copy_attributes(module)
+        for name, held in state.items():
+            if type(held) in _INERT:
+                continue
+            if name in _HOOK_TABLES and type(held) in _CONTAINERS:
+                self._contents.append((held, held.copy())) if held else self._empty.append(held)
+            elif name in _MEMBERS and isinstance(held, dict):
+                role = _MEMBERS[name]
+                state[name] = {
+                    key: None if tensor is None else self._member(tensor, role, prefix + key)
+                    for key, tensor in held.items()
+                }
+        if isinstance(module, nn.DataParallel):
+            state["device_ids"] = []  # one replica
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
+            state["forward"] = module.module
+
+    def take_attributes(self, path: str, module: nn.Module) -> None:
+        """Call it once all modules are taken: an attribute may hold a parameter again, as an LSTM's does."""
+        state = module.__dict__
+        for name, held in state.items():
+            if type(held) not in _INERT and name not in _HOOK_TABLES and name not in _MEMBERS:
+                state[name] = self.take(held, "buffer", f"{path}.{name}".lstrip("."))
+
+    def take(self, held: Any, role: str, name: str, depth: int = _DEPTH) -> Any:
+        """What to use in place of `held`: a stand-in for a tensor, else the object itself with stand-ins inside."""
+        kind = type(held)
+        if kind in _INERT:
+            return held
+        if isinstance(held, Tensor):
+            return self._member(held, "parameter" if isinstance(held, nn.Parameter) else role, name)
+        if not depth or isinstance(held, nn.Module | type | ModuleType):
+            return held
+        if isinstance(held, tuple):
+            items = [self.take(item, role, f"{name}.{place}", depth - 1) for place, item in enumerate(held)]
+            unchanged = all(new is old for new, old in zip(items, held, strict=True))
+            return held if unchanged else kind(*items) if hasattr(held, "_fields") else kind(items)
+        if id(held) in self._seen:
+            return held
+        self._seen.add(id(held))
+        if isinstance(held, dict | list | set | deque):
+            self._contents.append((held, dict(held) if isinstance(held, dict) else list(held)))
+            if not isinstance(held, set):
+                self._take_items(held, role, name, depth)
+        if _is_plain_object(held):
+            self._take_items(self._copy_attributes(held), role, name, depth)
+        return held
+
+    def give_back(self) -> None:
+        for held, state in self._states:
+            object.__setattr__(held, "__dict__", state)
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, contents in self._contents:
+            container.clear()
+            if isinstance(container, dict):
+                for key, item in contents.items():
+                    container[key] = item
+            else:
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+    def _take_items(self, container: Any, role: str, name: str, depth: int) -> None:
+        for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            if type(item) not in _INERT and (new := self.take(item, role, f"{name}.{key}", depth - 1)) is not item:
+                container[key] = new
+
+    def _copy_attributes(self, held: Any) -> dict[str, Any]:
+        original = held.__dict__
+        self._states.append((held, original))
+        object.__setattr__(held, "__dict__", original.copy())
+        return held.__dict__
+
+    def _member(self, tensor: Tensor, role: str, name: str) -> Tensor:
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            raise TraceError(f"{name} is lazy and has no shape yet. Run the model once on real inputs, then trace it.")
+        return self._substitute(tensor, Leaf(role, name, trainable=role == "parameter" and tensor.requires_grad))
+
+
+def _is_plain_object(held: Any) -> bool:
+    """Loggers, locks, files and optimizers are shared with the rest of the program, and are left alone."""
+    package = type(held).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names and package != "types"
+    return hasattr(held, "__dict__") and not is_foreign and not isinstance(held, torch.optim.Optimizer)
+
+
+@contextmanager
+def kept_random_state(on_use: Callable[[], None]) -> Iterator[None]:
+    """torch's generators are never touched on meta; Python's and NumPy's are put back."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        now: Any = np.random.get_state()
+        if random.getstate() != python or now[2] != numpy[2] or not np.array_equal(now[1], numpy[1]):  # type: ignore
+            random.setstate(python)
+            np.random.set_state(numpy)
+            on_use()

@@ -1,0 +1,110 @@
+"""Finding what a model keeps from one token to the next, and filling it without going token by token."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracer.errors import TraceError
+
+_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")  # transformers' own
+SHORT_PROMPT = 8
+
+
+def held_tensors(held: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """Every tensor inside nested containers and plain objects."""
+    seen = set() if seen is None else seen
+    if isinstance(held, str | int | float | type | nn.Module | None) or id(held) in seen:
+        return
+    seen.add(id(held))
+    if isinstance(held, Tensor):
+        yield held
+        return
+    members = held.values() if isinstance(held, Mapping) else held if isinstance(held, list | tuple) else None
+    for member in getattr(held, "__dict__", {}).values() if members is None else members:
+        yield from held_tensors(member, seen)
+
+
+def returned_cache(output: Any) -> tuple[str, Any] | None:
+    """The field in which a transformers model returns its cache, and the cache."""
+    fields = output if isinstance(output, Mapping) else {}
+    return next(((name, fields[name]) for name in _NAMES if fields.get(name) is not None), None)
+
+
+def cache_tensors(output: Any) -> list[Tensor]:
+    """Counters and lengths are bookkeeping, not contents."""
+    found = returned_cache(output)
+    return [tensor for tensor in held_tensors(found and found[1]) if tensor.dim() > 1 and tensor.numel()]
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The signature of the transformers model inside any wrappers; empty if there is none."""
+    inner = next((each for each in module.modules() if hasattr(type(each), "main_input_name")), None)
+    return {} if inner is None else inspect.signature(inner.forward).parameters
+
+
+def token_argument(kwargs: dict[str, Any]) -> str:
+    return "decoder_input_ids" if "decoder_input_ids" in kwargs else "input_ids"
+
+
+def split_prompt(module: nn.Module, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """From the inputs of a whole sequence, those of all but its last token and those of the last."""
+    name = token_argument(kwargs)
+    if name not in kwargs or not parameters_of(module):
+        raise TraceError(
+            "tracer cannot tell how this model keeps its cache. Pass the arguments of one decode step as inputs=: "
+            "the new token, and the cache or position that the model expects."
+        )
+    ids = kwargs[name]
+    whole = {key: held for key, held in kwargs.items() if key != name} | {"use_cache": True}
+    mask = name.replace("input_ids", "attention_mask")
+    prompt = whole | {name: ids[:, :-1]} | ({mask: whole[mask][:, :-1]} if mask in whole else {})
+    return prompt, whole | {name: ids[:, -1:]}
+
+
+def continuation(module: nn.Module, output: Any, step: dict[str, Any]) -> dict[str, Any]:
+    """The inputs of the next step, given what the prompt returned."""
+    found = returned_cache(output)
+    if found is None:
+        raise TraceError(f"{type(module).__name__} returns no cache, so it has no decode step. Use mode='forward'.")
+    name = found[0] if found[0] in parameters_of(module) else next(n for n in _NAMES if n in parameters_of(module))
+    step = step | {name: found[1]}
+    if output.get("encoder_last_hidden_state") is not None:  # the encoder ran once, with the prompt
+        from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
+
+        is_routed = "encoder_router_logits" in vars(output)
+        step = {key: held for key, held in step.items() if "mask" in key or key.startswith("decoder") or key == name}
+        step["encoder_outputs"] = (MoEModelOutput if is_routed else BaseModelOutput)(output.encoder_last_hidden_state)
+        step["use_cache"] = True
+    return step
+
+
+def recurrent_states(output: Any) -> list[Tensor]:
+    """The part of a returned cache whose size does not depend on the length."""
+    found = returned_cache(output)
+    cache = found and found[1]
+    if isinstance(cache, list):
+        return list(held_tensors(cache))
+    names = ("conv_states", "recurrent_states")
+    return list(held_tensors([getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in names]))
+
+
+def is_stateful(module: nn.Module) -> bool:
+    return any(getattr(type(each), "_is_stateful", False) for each in module.modules())
+
+
+def first_tokens(held: Any, length: int) -> Any:
+    is_sequence = isinstance(held, Tensor) and held.dim() > 1 and held.shape[1] == length
+    return held[:, :SHORT_PROMPT] if is_sequence else held
+
+
+def shortened(forward: Any, length: int, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a recurrent mixer on the start of a prompt alone: the state that it leaves has the same shape."""
+    output = forward(
+        *(first_tokens(held, length) for held in args),
+        **{name: first_tokens(held, length) for name, held in kwargs.items()},
+    )
+    first = output[0] if isinstance(output, tuple) else output
+    whole = first[:, :1].expand(-1, length, *first.shape[2:]).contiguous()
+    return (whole, *output[1:]) if isinstance(output, tuple) else whole

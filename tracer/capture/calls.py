@@ -1,0 +1,164 @@
+"""The first meeting with a call: its outputs, and how to make them again without running it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracer.capture import private
+from tracer.capture.records import ROUTED, UNKNOWN, UNWRITTEN, WEIGHT, Call, TensorSpec, replace_leaves
+from tracer.capture.tensors import META, Tensors
+from tracer.capture.values import is_choice, reads_only_shapes
+
+aten = torch.ops.aten
+Reader = Callable[[Tensor], Tensor]  # from a meta tensor to its values
+
+# How a plan makes its result.
+ALLOCATE, VIEW, IN_PLACE, REBUILD, RUN = range(5)
+
+
+class Signature(NamedTuple):
+    op: str
+    names: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: frozenset[str]
+
+
+@dataclass(slots=True)
+class Plan:
+    call: Call
+    how: int
+    recipe: Any  # ALLOCATE: the dtype; VIEW: the kernel; REBUILD: the result with a spec for each tensor
+    aliases: tuple[int | None, ...]  # for each output, the input whose storage it shares
+    derive: Callable[[int], int] | None  # from the inputs' origin to the outputs', where they differ
+
+
+@cache
+def signature(operator: Any) -> Signature:
+    schema = private.schema_of(operator)
+    arguments = schema.arguments
+    return Signature(
+        op=schema.name.replace("::", "."),
+        names=tuple(each.name for each in arguments),
+        defaults={each.name: each.default_value for each in arguments},
+        written=frozenset(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+    )
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    replace_leaves(tuple(tree) if isinstance(tree, tuple) else tree, Tensor, found.append)
+    return found
+
+
+def describe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], specs: Sequence[TensorSpec]) -> Call:
+    """The call without its outputs. `specs` are those of its tensors, in order."""
+    op, names, defaults, written = signature(operator)
+    supply = iter(specs)
+    template = replace_leaves((tuple(args), kwargs), Tensor, lambda _: next(supply))
+    passed = dict(zip(names, template[0], strict=False)) | template[1]
+    owners: list[str] = []  # for each tensor, the argument that holds it
+    if written:
+        for name, argument in passed.items():
+            replace_leaves(argument, TensorSpec, lambda _, name=name: owners.append(name))  # type: ignore[misc]
+    mutated = tuple(place for place, name in enumerate(owners) if name in written)
+    return Call(op, defaults | passed, tuple(specs), (), mutated, False, operator, template)
+
+
+def make_plan(call: Call, operands: list[Tensor], result: Any, tensors: Tensors, kind: str | None) -> Plan:
+    """Complete `call` from one run of it."""
+    results = tensors_in(result)
+    places = {id(operand.untyped_storage()): place for place, operand in reversed(list(enumerate(operands)))}
+    aliases = tuple(places.get(id(each.untyped_storage())) for each in results)
+    if torch.Tag.inplace_view in call.target.tags:
+        call.mutated = ()  # it changes shape, not contents
+    call.outputs = tuple(map(tensors.spec, results)) or tuple(call.inputs[place] for place in call.mutated)
+    call.is_view = bool(results) and None not in aliases and not call.mutated
+    reshaped = any(tensors.spec(each) is not spec for each, spec in zip(operands, call.inputs, strict=True))
+    how, recipe = RUN, None
+    if reshaped or torch.Tag.inplace_view in call.target.tags:
+        pass
+    elif call.is_view:
+        how, recipe = VIEW if isinstance(result, Tensor) else RUN, private.kernel_of(call.target)
+    elif call.mutated and operands and result is operands[0]:
+        how = IN_PLACE
+    elif isinstance(result, Tensor) and aliases == (None,) and not call.mutated:
+        how, recipe = ALLOCATE, result.dtype
+    elif all(alias is None for alias in aliases):
+        how, recipe = REBUILD, replace_leaves(result, Tensor, tensors.spec)
+    return Plan(call, how, recipe, aliases, _derivation(call, kind))
+
+
+def _derivation(call: Call, kind: str | None) -> Callable[[int], int] | None:
+    if "empty" in call.name:
+        return lambda _: UNWRITTEN if call.out.numel else 0
+    if is_choice(call):
+        return lambda origin: origin | ROUTED | UNKNOWN if origin & (UNKNOWN | WEIGHT) else origin
+    if torch.Tag.nondeterministic_seeded in call.target.tags:
+        return lambda origin: origin & ~UNWRITTEN | UNKNOWN
+    if reads_only_shapes(call):
+        return lambda _: 0
+    if kind in ("matmul", "conv", "attention", "embedding"):  # frozen weights are at hand, but no trace multiplies them
+        return lambda origin: origin & ~ROUTED | (UNKNOWN if origin & WEIGHT else 0)
+    return None
+
+
+def blank(spec: TensorSpec) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.stride, dtype=getattr(torch, spec.dtype), device=META)
+
+
+def returns_several(call: Call) -> bool:
+    """Whether it returns a tuple or a list, and not a bare tensor."""
+    if call.declared is not None:
+        return len(call.outputs) != 1
+    returns = private.schema_of(call.target).returns
+    return len(returns) != 1 or isinstance(returns[0].type, torch.ListType)
+
+
+def depends_on_values(call: Call) -> bool:
+    """Whether the shapes or the Python numbers that it returns depend on values."""
+    if call.name == "index":
+        return any(index is not None and index.dtype in ("bool", "uint8") for index in call["indices"])
+    if call.name == "repeat_interleave":
+        return call["output_size"] is None
+    tags = call.target.tags
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
+def run_on_meta(call: Call, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Any:
+    """What the operator returns, as meta tensors."""
+    if depends_on_values(call):
+        return _run_with_values(call, args, kwargs, read)
+    if call.name == "_grouped_mm":
+        return _grouped_product(*args[:2], call)
+    if "pin_memory" in call.arguments:
+        kwargs = kwargs | {"device": META, "pin_memory": None}
+    if kwargs.get("generator") is not None:
+        kwargs = kwargs | {"generator": None}
+    return call.target(*args, **kwargs)
+
+
+def _run_with_values(call: Call, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Any:
+    with private.unrecorded():
+        if call.name == "index":  # the mask is needed, the data is not
+            indices: list[Tensor | None] = []
+            for index in args[1]:
+                is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+                indices += read(index).nonzero().to(META).unbind(1) if is_mask else [index]
+            return aten.index(args[0], indices)
+        if call.name == "masked_select":
+            mask = read(args[1]).expand(torch.broadcast_shapes(args[0].shape, args[1].shape))
+            return args[0].new_empty(int(mask.sum()))
+        args, kwargs = replace_leaves((tuple(args), kwargs), Tensor, read)
+        return replace_leaves(call.target(*args, **kwargs), Tensor, lambda real: real.to(META))
+
+
+def _grouped_product(a: Tensor, b: Tensor, call: Call) -> Tensor:
+    """torch's meta kernel takes only aligned bfloat16; the real ones take any float."""
+    if (a.dim() == 3 or b.dim() == 3) and a.shape[-1] != b.shape[-2]:
+        raise RuntimeError(f"cannot multiply {list(a.shape)} by {list(b.shape)} in groups")
+    groups = call["offs"].shape if a.dim() == b.dim() == 2 else a.shape[:1] if a.dim() == b.dim() else ()
+    return torch.empty(*groups, a.shape[-2], b.shape[-1], dtype=call["out_dtype"] or a.dtype, device=META)

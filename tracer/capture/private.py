@@ -1,0 +1,103 @@
+"""The parts of torch's private API that capture rests on, under the names that it uses for them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
+FakeTensor = torch._subclasses.FakeTensor
+current_autograd_node = torch._C._current_autograd_node
+next_autograd_number = torch._C._autograd._get_sequence_nr
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr  # a raw kernel raises instead of crashing on null
+run_backward = torch.autograd.graph._engine_run_backward  # unlike Tensor.backward, it keeps function modes on
+make_subclass = torch.Tensor._make_subclass
+without_function_modes = torch._C.DisableTorchFunction
+SUPPORTED_DEVICE_LISTS = (
+    _foreach_utils._get_foreach_kernels_supported_devices,
+    _foreach_utils._get_fused_kernels_supported_devices,
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # no wrapper round each call: nothing is compiled during a trace
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return operator._op
+
+
+def operator_packet(target: Any) -> Any:
+    """The operator with all its overloads, from one of them or from what `torch.library.custom_op` returns."""
+    overload = getattr(target, "_opoverload", target)
+    return overload.overloadpacket if isinstance(overload, Operator) else None
+
+
+def autograd_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is defined by other operators and has no kernel of its own."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(operator)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Inside, torch computes for real, as if no trace were running."""
+    with _disable_current_modes(), without_function_modes(), torch.no_grad(), FUSED.off(), AUTOCAST.off():  # noqa: SIM117
+        with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+            yield
+
+
+class Override:
+    """Replacements for aten operators that apply in one thread only, and only while switched on.
+
+    They sit on a dispatch key above autograd that belongs to no available device. So they also catch calls from
+    inside torch and from checkpoint recomputation, and are inert everywhere else.
+    """
+
+    def __init__(self, key: str) -> None:
+        self._name = key
+        self._key = torch._C._dispatch_key_parse(key)
+        self._fallback = torch.library.Library("_", "IMPL")
+        self._fallback.fallback(torch.library.fallthrough_kernel, key)
+        self._kernels = torch.library.Library("aten", "IMPL")
+
+    def replace(self, operator: Any, kernel: Callable[..., Any]) -> None:
+        self._kernels.impl(operator, kernel, self._name)
+
+    def switch(self, on: bool) -> None:
+        torch._C._dispatch_tls_set_dispatch_key_included(self._key, on)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(self._key, not on)
+
+    def off(self) -> Any:
+        return torch._C._SetExcludeDispatchKeyGuard(self._key, True)
+
+
+AUTOCAST = Override("AutocastIPU")  # comes before FUSED in dispatch order
+FUSED = Override("AutocastHPU")

@@ -1,0 +1,46 @@
+"""Recording a step that really runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracer.capture import private
+from tracer.capture.calls import tensors_in
+from tracer.capture.recorder import KindOf, Recorder
+from tracer.capture.records import UNKNOWN, Call, Leaf, Value
+from tracer.capture.tensors import has_values
+
+_SNAPSHOT_ELEMENTS = 2**16
+
+
+class Onlooker(Recorder):
+    """Runs every operator on the user's own tensors, which it neither replaces nor keeps alive."""
+
+    def __init__(self, kind_of: KindOf, *, on_meta: bool) -> None:
+        super().__init__(kind_of)
+        self.memoise = on_meta
+
+    def adopt(self, tensor: Tensor, leaf: Leaf) -> Value:
+        leaf.trainable = leaf.role == "parameter" and tensor.requires_grad
+        if has_values(tensor) and leaf.role != "parameter":
+            with private.unrecorded():  # masks are counted later, by when the step may have changed the tensor
+                is_cheap = tensor.numel() <= _SNAPSHOT_ELEMENTS or not tensor.is_floating_point()
+                leaf.content = tensor.detach().clone() if is_cheap else tensor.detach()
+        return self.tensors.adopt(tensor, leaf)
+
+    def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
+        if self.memoise and not tensor.is_meta:
+            return super()._introduce(tensor, keep)
+        role = "parameter" if isinstance(tensor, torch.nn.Parameter) else "input" if keep else "constant"
+        self.adopt(tensor, Leaf(role, ""))
+        return tensor
+
+    def _execute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.memoise:
+            return super()._execute(call, args, kwargs)
+        operands = tensors_in((args, kwargs)) if call.mutated else []
+        for storage in (self.value_of(operands[place]).storage for place in call.mutated):
+            if storage.leaf and storage.spec.numel > _SNAPSHOT_ELEMENTS and storage.spec.is_float:
+                storage.leaf.content, storage.origin = None, storage.origin | UNKNOWN
+        return call.target(*args, **kwargs)

@@ -1,0 +1,59 @@
+"""Divert calls of a function for the length of a trace, in the tracing thread alone."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from types import FunctionType
+from typing import Any
+
+
+def _trampoline(*args: Any, _diverted: Any = None, **kwargs: Any) -> Any:
+    return _diverted(*args, **kwargs)
+
+
+@contextmanager
+def redirected(function: Any, handler: Callable[..., Any]) -> Iterator[None]:
+    """Calls of `function`, under whatever name it was imported, become `handler(original, *args, **kwargs)`."""
+    thread = get_ident()
+    is_python = isinstance(function, FunctionType)
+    original = _clone(function) if is_python else function
+
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs) if get_ident() == thread else original(*args, **kwargs)
+
+    with _code_swapped(function, original, diverted) if is_python else _names_rebound(function, diverted):
+        yield
+
+
+def _clone(function: FunctionType) -> FunctionType:
+    clone = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+@contextmanager
+def _code_swapped(function: FunctionType, original: FunctionType, diverted: Callable[..., Any]) -> Iterator[None]:
+    attributes = dict(vars(function))
+    vars(function).setdefault("__wrapped__", original)  # keeps its signature
+    function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_diverted": diverted}
+    function.__code__ = _trampoline.__code__.replace(co_freevars=original.__code__.co_freevars)
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+        function.__dict__ = attributes
+
+
+@contextmanager
+def _names_rebound(function: Any, diverted: Callable[..., Any]) -> Iterator[None]:
+    """A compiled function has no code to swap, so its names in all modules are bound anew."""
+    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    names = [(space, name) for space in namespaces for name, held in list(space.items()) if held is function]
+    for space, name in names:
+        space[name] = diverted
+    try:
+        yield
+    finally:
+        for space, name in names:
+            space[name] = function

@@ -1,0 +1,104 @@
+"""Everything that is switched on for the length of a trace, and switched off after it."""
+
+import gc
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import RLock
+from typing import Any
+
+import torch
+
+from tracer.capture import private
+from tracer.capture.autocast import cuda_autocast_rules
+from tracer.capture.declared import Declaration, declared_kernels
+from tracer.capture.functions import OnMeta
+from tracer.capture.packages import attention_packages
+from tracer.capture.recorder import Recorder, raw_kernel_message
+from tracer.capture.redirect import redirected
+from tracer.capture.sites import failing_line
+from tracer.errors import TraceError
+
+ONE_AT_A_TIME = RLock()  # a trace borrows the user's module and redirects functions
+
+
+@contextmanager
+def on_meta(recorder: Recorder, declarations: Iterable[Declaration]) -> Iterator[None]:
+    """Inside, torch code runs on the meta device as it would run eagerly on CUDA, and is recorded."""
+    functions = OnMeta(recorder)
+    with ExitStack() as stack:
+        stack.enter_context(ONE_AT_A_TIME)
+        stack.enter_context(eagerly())
+        stack.enter_context(cuda_autocast_rules())
+        stack.enter_context(_meta_as_accelerator())
+        stack.enter_context(attention_packages(recorder.locator))
+        stack.enter_context(declared_kernels(recorder, declarations, functions.handlers))
+        stack.callback(private.FUSED.switch, False)
+        private.FUSED.switch(True)
+        with recorder, functions:
+            yield
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as the Python that it was compiled from."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """No warnings, and no garbage collection: it would scan the growing graph and free tensors at odd times."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def explained(recorder: Recorder, advice: str) -> Iterator[None]:
+    """Whatever goes wrong inside comes out as a `TraceError` that says where."""
+    try:
+        yield
+    except Exception as error:
+        if recorder.refusal is not None:
+            raise recorder.refusal from None
+        if isinstance(error, TraceError):
+            raise
+        failed_in = recorder.locator.failed_in
+        module = failed_in[1] if failed_in and failed_in[0] is error else ""
+        where = f"{module or 'The model'} ({failing_line(error)})"
+        if "data pointer" in str(error) or "triton" in type(error).__module__ or _passes_through(error, "triton"):
+            raise TraceError(raw_kernel_message(f"{where} needs a tensor's memory")) from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise TraceError(f"{where} fails with {type(error).__name__}: {cause}. {advice}") from error
+    if recorder.refusal is not None:  # the model caught it, and took a path that a real run would not
+        raise recorder.refusal
+
+
+def _passes_through(error: Exception, package: str) -> bool:
+    entry: Any = error.__traceback__
+    while entry is not None and not entry.tb_frame.f_globals.get("__name__", "").startswith(package):
+        entry = entry.tb_next
+    return entry is not None
+
+
+@contextmanager
+def _meta_as_accelerator() -> Iterator[None]:
+    """Optimizers and gradient clipping take their multi-tensor and fused paths, as on CUDA."""
+    with ExitStack() as stack:
+        for supported_devices in private.SUPPORTED_DEVICE_LISTS:
+            stack.enter_context(redirected(supported_devices, _with_meta))
+        yield
+
+
+def _with_meta(supported_devices: Any) -> list[str]:
+    return [*supported_devices(), "meta"]

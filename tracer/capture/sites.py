@@ -1,0 +1,162 @@
+"""Which module, phase and source line each operator belongs to."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from tracer.capture import private
+from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, SETUP, Op, Site
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TRACER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CHECKPOINT = torch.utils.checkpoint.__file__
+_ENGINE = private.run_backward.__code__
+
+
+class _IsLibrary(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        self[file] = file.startswith((_TORCH, _TRACER))
+        return self[file]
+
+
+_is_library = _IsLibrary()
+
+
+class Locator:
+    """Follows the run: the module being called, the phase, and the forward operator behind each autograd node."""
+
+    def __init__(self) -> None:
+        self.module = ""
+        self.phase = SETUP
+        self.differentiating = False  # whether autograd may run
+        self.boundary: FrameType | None = None  # the frame that started the run; source lines lie below it
+        self.owner_of: Callable[[torch.Tensor], str] = lambda _: ""
+        self.failed_in: tuple[BaseException, str] | None = None  # the last exception and its innermost module
+        self._sites: dict[tuple[str, str, str, int], Site] = {}
+        self._causes: dict[int, Op] = {}
+        self._numbered = 0
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        outer, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = outer
+
+    @contextmanager
+    def following_autograd(self) -> Iterator[None]:
+        self.differentiating, self._numbered = True, private.next_autograd_number()
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # autograd numbers its nodes by thread
+                yield
+        finally:
+            self.differentiating = False
+
+    def place(self, op: Op) -> None:
+        """Fill in the site of an operator that is running now, and its cause."""
+        frame: Any = sys._getframe(1)
+        phase = self.phase
+        if self.differentiating:
+            number = private.next_autograd_number()
+            while self._numbered < number:  # autograd makes an operator's node just before the operator runs
+                self._causes[self._numbered] = op
+                self._numbered += 1
+            node = private.current_autograd_node()
+            if node is not None and phase == FORWARD:
+                if not _is_recomputing(frame):
+                    self._place_gradient(op, node)
+                    return
+                phase = RECOMPUTE
+        innermost, boundary = frame, self.boundary
+        while _is_library[frame.f_code.co_filename]:
+            frame = frame.f_back
+            if frame is boundary or frame is None:
+                frame = _first_in_torch(innermost, boundary)
+                break
+        key = (self.module, phase, frame.f_code.co_filename, frame.f_lineno)
+        op.site = self._sites.get(key) or self._sites.setdefault(key, Site(*key))
+
+    def _place_gradient(self, op: Op, node: Any) -> None:
+        cause = op.cause = self._causes.get(private.autograd_number(node))
+        if cause is not None:
+            module, phase, file, line = cause.site
+            key = (module, INLINED if phase == INLINED else BACKWARD, file, line)
+        else:  # a gradient is being stored on its parameter
+            owner = self.owner_of(node.variable) if hasattr(node, "variable") else ""
+            key = (owner, BACKWARD, "autograd", 0)
+        op.site = self._sites.get(key) or self._sites.setdefault(key, Site(*key))
+
+    def here(self) -> Site:
+        """The site of whatever is running now."""
+        probe = Op(None, (), None, 0, None)  # type: ignore[arg-type]
+        differentiating, self.differentiating = self.differentiating, False
+        self.place(probe)
+        self.differentiating = differentiating
+        return probe.site
+
+
+class Scoped:
+    """A module's method that tells the locator when it runs."""
+
+    __slots__ = ("__wrapped__", "_locator", "_path")
+
+    def __init__(self, method: Callable[..., Any], path: str, locator: Locator) -> None:
+        self.__wrapped__, self._path, self._locator = method, path, locator
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        locator = self._locator
+        outer, locator.module = locator.module, self._path
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except Exception as error:
+            if locator.failed_in is None or locator.failed_in[0] is not error:
+                locator.failed_in = (error, self._path)
+            raise
+        finally:
+            locator.module = outer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def failing_line(error: BaseException) -> str:
+    """The innermost line of the model's own code that an exception passed through."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    own = [each for each in lines if not _is_library[each[0]] and not each[0].endswith("contextlib.py")]
+    file, line = (own or [each for each in lines if each[0].startswith(_TORCH)] or lines)[-1]
+    return Site("", "", file, line).source
+
+
+def inside_checkpoint() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != _CHECKPOINT:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_recomputing(frame: FrameType | None) -> bool:
+    """Whether forward code stands between `frame` and the autograd engine."""
+    while frame is not None and (code := frame.f_code) is not _ENGINE:
+        if code is _SCOPED or code.co_filename == _CHECKPOINT:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _first_in_torch(innermost: FrameType, boundary: FrameType | None) -> FrameType:
+    """For a model made of torch's own layers alone, the line inside torch."""
+    frame = innermost
+    while not frame.f_code.co_filename.startswith(_TORCH) and frame.f_back not in (None, boundary):
+        frame = frame.f_back  # type: ignore[assignment]
+    return frame
+
+
+_SCOPED = Scoped.__call__.__code__

@@ -1,0 +1,244 @@
+"""Runs one forward, decode or training step of a module on the meta device."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracer.capture import caches, private, training
+from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_of
+from tracer.capture.declared import Declaration
+from tracer.capture.recorder import KindOf, Recorder, unwritten_message
+from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, SETUP, UNWRITTEN, Leaf, Value
+from tracer.capture.run import Parameter, Run
+from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
+from tracer.capture.structure import containers_of, find_layers, is_under
+
+_ADVICE = "Check the inputs and the length: a real run would probably fail in the same way."
+
+
+@dataclass(frozen=True)
+class Built:
+    """A module, and how the tensors that it made for itself on the meta device were computed."""
+
+    module: nn.Module
+    recipes: dict[int, tuple[Tensor, Value]] = field(default_factory=dict)  # by id
+    clock: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    mode: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs_given: bool
+    dtype: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+    loss: Callable[[Any], Tensor] | None = None
+    recompute: bool = False
+    optimizer: Callable[..., Any] | None = None
+    grad_accum: int = 1
+    stored_bytes: Mapping[str, int] = field(default_factory=dict)
+
+
+def build(make: Callable[[], nn.Module], kind_of: KindOf) -> Built:
+    """Construct a module with no weights. Its buffers' values stay at hand, to be computed if they are needed."""
+    recorder = Recorder(kind_of)
+    with explained(recorder, "Check the config or the factory."), on_meta(recorder, ()):
+        module = make()
+    known = [(reference(), value) for reference, value in recorder.tensors.values.values()]
+    recipes = {id(t): (t, value) for t, value in known if t is not None and not isinstance(t, nn.Parameter)}
+    recorder.tensors.close()
+    return Built(module, recipes, recorder.clock())
+
+
+class Capture:
+    """One step of one module. After `run`, `loss` and `optimizer` say in words what was used."""
+
+    def __init__(self, built: Built, step: Step, recorder: Recorder, declarations: Iterable[Declaration]) -> None:
+        self.loss: str | None = None
+        self.optimizer: str | None = None
+        self._built, self._step, self._recorder, self._declarations = built, step, recorder, declarations
+        self._model = built.module
+        self._modules = modules_of(built.module)
+        self._weights: dict[int, Tensor] = {}  # the stand-ins, by id
+        self._run = Run(
+            ops=[],
+            storages=[],
+            evaluator=recorder.evaluator,
+            modules=list(self._modules),
+            containers=containers_of(self._modules),
+            layers=find_layers(self._modules),
+            parameters={},
+            assumptions=[],
+        )
+
+    def run(self) -> Run:
+        recorder, step = self._recorder, self._step
+        recorder.start = self._built.clock
+        recorder.locator.boundary = sys._getframe()
+        loan = Loan(self._substitute)
+        with ExitStack() as stack:
+            stack.enter_context(ONE_AT_A_TIME)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(kept_random_state(self._note_randomness))
+            stack.callback(recorder.close)
+            stack.callback(loan.give_back)
+            stack.enter_context(explained(recorder, _ADVICE))
+            args, kwargs = self._borrow(loan)
+            with on_meta(recorder, self._declarations), torch.set_grad_enabled(step.mode == "train"):
+                self._set_mode(step.mode == "train")
+                {"forward": self._forward, "decode": self._decode, "train": self._train}[step.mode](args, kwargs)
+                return recorder.finish(self._run)
+
+    def _borrow(self, loan: Loan) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        with private.unrecorded():
+            for path, module in self._modules.items():
+                loan.take_module(path, module)
+            for path, module in self._modules.items():
+                loan.take_attributes(path, module)
+            args = tuple(loan.take(held, "input", f"input_{place}") for place, held in enumerate(self._step.args))
+            kwargs = {name: loan.take(held, "input", name) for name, held in self._step.kwargs.items()}
+        add_scopes(self._modules, self._recorder.locator)
+        return args, kwargs
+
+    def _substitute(self, tensor: Tensor, leaf: Leaf) -> Tensor:
+        recorder, step = self._recorder, self._step
+        if id(tensor) in recorder.foreign:
+            return recorder.foreign[id(tensor)][1]
+        if type(tensor) not in (Tensor, nn.Parameter) and leaf.role != "parameter" and hasattr(tensor, "variant"):
+            return tensor  # torch.nn.attention.bias.CausalBias: a description of a mask, with no elements
+        is_default = leaf.role == "input" and not step.inputs_given
+        double = recorder.stand_in(tensor, leaf, step.dtype, contiguous=is_default)
+        value = recorder.value_of(double)
+        if leaf.role == "parameter":
+            self._weights[id(double)] = double
+            stored = step.stored_bytes.get(leaf.name, value.storage.nbytes)
+            owner = leaf.name.rpartition(".")[0]
+            parameter = Parameter(leaf.name, owner, tensor.numel(), leaf.trainable, value, stored)
+            self._run.parameters[value.storage] = parameter
+        elif leaf.role == "input":
+            self._run.inputs.append(value)
+        elif (recipe := self._built.recipes.get(id(tensor))) and not recipe[1].offset:
+            _inherit(value, recipe[1])
+        return double
+
+    def _set_mode(self, is_training: bool) -> None:
+        if any(module.training != is_training for module in self._modules.values()):
+            for module in self._modules.values():
+                module.__dict__.pop("train", None)  # an exported module refuses; its graph is fixed anyway
+            with torch.no_grad():
+                self._model.train(is_training)
+
+    def _note_randomness(self) -> None:
+        self._run.assumptions.append("The model draws from Python's or NumPy's generator. The trace shows one draw.")
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = self._step.autocast
+        return nullcontext() if dtype is None else torch.autocast("cuda", dtype=dtype)
+
+    def _values(self, tensors: Iterable[Tensor]) -> list[Value]:
+        return [self._recorder.value_of(tensor) for tensor in tensors]
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run, recorder = self._run, self._recorder
+        recorder.begin()
+        with recorder.locator.during(FORWARD), self._autocast():
+            output = self._model(*args, **kwargs)
+        run.outputs = self._values(caches.held_tensors(output))
+        run.cache_after = self._values(caches.cache_tensors(output))
+        for value in run.outputs:
+            if value.storage.origin & UNWRITTEN and value.storage.op and value not in run.cache_after:
+                raise recorder.refuse(unwritten_message(value))
+        recorder.freeze()
+
+    def _decode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run = self._run
+        if not self._step.inputs_given:
+            prompt, kwargs = caches.split_prompt(self._model, kwargs)
+            name = caches.token_argument(kwargs)
+            if prompt[name].numel():
+                kwargs = caches.continuation(self._model, self._prefill(prompt, prompt[name].shape[1]), kwargs)
+            kwargs[name] = kwargs[name].clone(memory_format=torch.contiguous_format)
+            run.inputs = self._values([kwargs[name]])
+            run.inputs[0].storage.leaf = Leaf("input", name)
+        run.cache_before = self._values(caches.cache_tensors(kwargs))
+        for value in run.cache_before:
+            value.storage.origin |= INPUT
+        self._forward(args, kwargs)
+
+    def _prefill(self, prompt: dict[str, Any], length: int) -> Any:
+        """Run the prompt in one pass. Mixers that would loop over its tokens see only the first few."""
+        is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.is_stateful(self._model)
+        mixers = [(mixer, mixer.forward) for mixer in (self._recurrent_mixers(prompt, length) if is_worth_it else ())]
+        for mixer, forward in mixers:
+            vars(mixer)["forward"] = partial(caches.shortened, forward, length)
+        with self._autocast():
+            output = self._model(**prompt)
+        for mixer, forward in mixers:
+            vars(mixer)["forward"] = forward
+        return output
+
+    def _recurrent_mixers(self, prompt: dict[str, Any], length: int) -> list[nn.Module]:
+        """The modules that write a recurrent state and nothing that grows, found by running a few tokens."""
+        with self._autocast():
+            output = self._model(**{name: caches.first_tokens(held, length) for name, held in prompt.items()})
+        states = {value.storage for value in self._values(caches.recurrent_states(output))}
+        writers: dict[bool, set[str]] = {True: set(), False: set()}
+        for storage in (value.storage for value in self._values(caches.cache_tensors(output))):
+            if writer := storage.writer(len(storage.writes or ())):
+                writers[storage in states].add(writer.site.module)
+        inside_layers = [path for path in writers[True] if any(is_under(path, layer) for layer in self._run.layers)]
+        return [
+            self._modules[path] for path in inside_layers if not any(is_under(other, path) for other in writers[False])
+        ]
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run, recorder, step = self._run, self._recorder, self._step
+        trainable = [weight for weight in self._weights.values() if weight.requires_grad]
+        optimizer = step.optimizer(trainable) if step.optimizer and trainable else None
+        if "use_cache" in caches.parameters_of(self._model):
+            kwargs = {"use_cache": False} | kwargs
+        if step.recompute:
+            training.checkpoint_blocks([self._modules[path] for path in run.layers] or [self._model])
+        owners = {id(weight): run.parameters[recorder.value_of(weight).storage].module for weight in trainable}
+        recorder.locator.owner_of = lambda weight: owners.get(id(weight), "")
+        recorder.begin()
+        with recorder.locator.during(FORWARD), recorder.locator.following_autograd():
+            self._micro_batch(args, kwargs)
+            if step.grad_accum > 1:  # from the second on, micro-batches are alike: they add to the gradients
+                start = recorder.clock()
+                self._micro_batch(args, kwargs)
+                run.repeated, run.repeats = range(start, recorder.clock()), step.grad_accum - 1
+        run.gradients = {value.storage for value in self._values(w.grad for w in trainable if w.grad is not None)}
+        if optimizer is not None:
+            with recorder.locator.during(SETUP):
+                optimizer.step()  # the first step allocates the state; later ones are what a run consists of
+            with recorder.locator.during(OPTIMIZER):
+                optimizer.step()
+            state = caches.held_tensors(list(optimizer.state.values()))
+            run.optimizer_state = {value.storage for value in self._values(state)}
+            self.optimizer = training.recipe(optimizer, trainable)
+        recorder.freeze()
+
+    def _micro_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = next(caches.held_tensors((args, kwargs)), None)
+        tokens = first if first is not None and not first.is_floating_point() else None
+        with self._autocast():
+            loss, self.loss = training.loss_of(self._model(*args, **kwargs), self._step.loss, tokens)
+        seed = torch.ones_like(loss)
+        private.run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def _inherit(value: Value, recipe: Value) -> None:
+    """Give a buffer's stand-in the history of the buffer."""
+    storage, made = value.storage, recipe.storage
+    storage.op, storage.place, storage.spec, storage.writes = made.op, made.place, made.spec, list(made.writes or ())
+    if made.leaf is not None and storage.leaf is not None:
+        storage.leaf.content = made.leaf.content
+    storage.origin = made.origin & ~UNWRITTEN

@@ -1,0 +1,154 @@
+"""Watches a step that the user runs, on real or meta tensors."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tracer.capture import caches, private, training
+from tracer.capture.borrow import add_scopes, modules_of
+from tracer.capture.declared import Declaration, declared_kernels
+from tracer.capture.real import Onlooker
+from tracer.capture.recorder import KindOf
+from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, Leaf, Storage, Value
+from tracer.capture.run import Parameter, Run
+from tracer.capture.session import ONE_AT_A_TIME, eagerly, on_meta
+from tracer.capture.structure import containers_of, find_layers
+
+_SCOPES = ("forward", "_compiled_call_impl")
+
+
+class Watch:
+    def __init__(self, models: dict[str, nn.Module], kind_of: KindOf, declarations: Iterable[Declaration]) -> None:
+        self.tokens, self.batch_size = 0, 1
+        self.autocast: str | None = None
+        self.optimizer: str | None = None
+        self._models, self._declarations = models, declarations
+        self._modules = {path: each for name, model in models.items() for path, each in modules_of(model, name).items()}
+        self._weights = {id(each): each for model in models.values() for each in model.parameters()}
+        self._on_meta = bool(self._weights) and all(each.is_meta for each in self._weights.values())
+        self._gradients: dict[int, Storage] = {}  # each weight's latest, by id
+        self._recorder = Onlooker(kind_of, on_meta=self._on_meta)
+        self.run = Run(
+            ops=[],
+            storages=[],
+            evaluator=self._recorder.evaluator,
+            modules=list(dict.fromkeys(["", *self._modules])),
+            containers=containers_of(self._modules),
+            layers=[layer for name in models for layer in find_layers(self._modules, name)],
+            parameters={},
+            assumptions=[],
+            is_real=not self._on_meta,
+        )
+
+    @property
+    def has_backward(self) -> bool:
+        return any(op.site.phase == BACKWARD for op in self.run.ops)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        recorder = self._recorder
+        with ExitStack() as stack:
+            stack.enter_context(ONE_AT_A_TIME)
+            stack.callback(recorder.close)
+            self._adopt_weights()
+            self._install_hooks(stack)
+            stack.enter_context(recorder.locator.during(FORWARD))
+            stack.enter_context(recorder.locator.following_autograd())
+            if self._on_meta:
+                stack.enter_context(on_meta(recorder, self._declarations))
+            else:
+                stack.enter_context(eagerly())
+                stack.enter_context(declared_kernels(recorder, self._declarations, {}))
+                stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)  # one kernel for a whole layer would hide its parts
+                stack.enter_context(recorder)
+            yield
+            if recorder.refusal is not None:
+                raise recorder.refusal
+            self._note_gradients(self._weights.values())
+            recorder.finish(self.run)
+            self._add_unnamed_weights()
+
+    def _adopt_weights(self) -> None:
+        recorder, seen = self._recorder, set()
+        for path, module in self._modules.items():
+            for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
+                for name, tensor in members(path, recurse=False):
+                    if id(tensor) not in seen:
+                        seen.add(id(tensor))
+                        value = recorder.adopt(tensor, Leaf(role, name))
+                        if role == "parameter":
+                            self._add_parameter(value, name, path)
+
+    def _add_parameter(self, value: Value, name: str, module: str) -> None:
+        is_trainable = bool(value.storage.leaf and value.storage.leaf.trainable)
+        parameter = Parameter(name, module, value.spec.numel, is_trainable, value, value.spec.nbytes)
+        self.run.parameters[value.storage] = parameter
+
+    def _add_unnamed_weights(self) -> None:
+        """Parameters of models that were run but not named, such as a loss's own."""
+        for storage in self.run.storages:
+            if storage.leaf and storage.leaf.role == "parameter" and storage not in self.run.parameters:
+                self._add_parameter(Value(None, 0, storage.spec, storage, 0), f"unnamed_{len(self.run.parameters)}", "")
+
+    def _install_hooks(self, stack: ExitStack) -> None:
+        first = next(iter(self._models.values()))
+        for module in self._modules.values():
+            stack.callback(
+                _restore_scopes, module, {name: vars(module)[name] for name in _SCOPES if name in vars(module)}
+            )
+        stack.enter_context(first.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
+        stack.enter_context(first.register_forward_hook(self._note_outputs))
+        stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        stack.enter_context(register_optimizer_step_post_hook(self._after_update))
+        add_scopes(self._modules, self._recorder.locator)
+        owners = {id(weight): path for path, each in self._modules.items() for weight in each.parameters(recurse=False)}
+        self._recorder.locator.owner_of = lambda weight: owners.get(id(weight), "")
+
+    def _note_inputs(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if private.current_autograd_node() is not None:  # a recomputation
+            return
+        named = [kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds")]
+        fed = [each for each in (*named, *args, *kwargs.values()) if isinstance(each, Tensor)]
+        if fed and fed[0].dim():
+            first = fed[0]
+            is_sequences = first.dim() == (3 if first.is_floating_point() else 2)
+            self.tokens += len(first) * (first.shape[1] if is_sequences else 1)
+            self.batch_size = max(len(first), 1)
+            self.run.inputs = self.run.inputs or list(dict.fromkeys(map(self._recorder.value_of, fed)))
+            device = "cuda" if first.is_meta else first.device.type
+            if torch.is_autocast_enabled(device):
+                self.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+
+    def _note_outputs(self, _: nn.Module, args: Any, output: Any) -> None:
+        self.run.outputs = [self._recorder.value_of(each) for each in caches.held_tensors(output)]
+        self.run.cache_after = [self._recorder.value_of(each) for each in caches.cache_tensors(output)]
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._note_gradients(weight for group in optimizer.param_groups for weight in group["params"])
+        has_closure = any(callable(each) for each in (*args[1:], *kwargs.values()))
+        self._recorder.locator.phase = FORWARD if has_closure else OPTIMIZER
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._recorder.locator.phase = FORWARD
+        self.run.optimizer_state |= self._storages(caches.held_tensors(list(optimizer.state.values())))
+        self.optimizer = training.recipe(optimizer, [])
+
+    def _note_gradients(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            if weight.grad is not None:
+                self._gradients[id(weight)] = self._recorder.value_of(weight.grad).storage
+        self.run.gradients = set(self._gradients.values())
+
+    def _storages(self, tensors: Iterable[Tensor]) -> set[Storage]:
+        return {self._recorder.value_of(tensor).storage for tensor in tensors}
+
+
+def _restore_scopes(module: nn.Module, originals: dict[str, Any]) -> None:
+    for name in _SCOPES:
+        vars(module).pop(name, None)
+    vars(module).update(originals)
