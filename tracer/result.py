@@ -183,8 +183,8 @@ class Trace(Printable):
         if self._retrace is None:
             known = f" Attention matches the weights at {self.crossover:,} tokens." if self.crossover else ""
             return LengthCurve(
-                "This trace holds one length: it was loaded, recorded or given its inputs. For the chart, make the "
-                f"report from a trace of the model with a seq_len.{known}"
+                "This trace holds one length: it was loaded, recorded or given its inputs, or its model takes no "
+                f"seq_len. The chart needs a trace that was made with a seq_len.{known}"
             )
         from tracer.length_scaling import Scaling
 
@@ -192,12 +192,13 @@ class Trace(Printable):
             law = Scaling(self._retrace)
             if law.at(self.seq_len).flops != self.flops:
                 return LengthCurve("The model has changed since this trace. For the chart, trace it again.")
-            points, crossover = tuple(point._asdict() for point in law.points()), law.to_dict()["crossover"]
+            crossover = law.to_dict()["crossover"]
+            points = tuple(point._asdict() for point in law.points())
         except TraceError as error:
             return LengthCurve(f"Other lengths could not be traced: {error}")
         where = f" Attention matches the weights at {crossover:,} tokens." if crossover else ""
         end = f" Tracing ends at {law.max_length:,} tokens." if law.max_length else ""
-        return LengthCurve(f"FLOPs of the whole step.{where}{end}", points, crossover)
+        return LengthCurve(f"FLOPs per token.{where}{end}", points, crossover)
 
     def save(self, path: str | PathLike[str], *, device: "str | Device | None" = None) -> None:
         """Write `.json`, `.html`, `.csv`, `.md` or `.tex`, by suffix. `tracer.load` reads the JSON back.

@@ -96,7 +96,7 @@ class Breakdown(Tabular, dict[str, Cost]):
             owned = sum(params[name] for name in members)
             return {key: label, "count": len(members), "params": owned, "flops_each": each, **_figures(cost, ledger)}
 
-        folds = fold({name: (cost, params[name]) for name, cost in self.items() if params[name] or cost != Cost()})
+        folds = fold({name: (cost, params[name]) for name, cost in self.items()})
         records = [record(*group) for group in folds]
         if limit is not None and len(records) > limit:
             least = _least(records, len(records) - limit + 1, ledger)

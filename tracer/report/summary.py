@@ -1,12 +1,13 @@
 """A trace on one screen."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tracer.analysis.ledger import Ledger, Setup
+from tracer.analysis.ledger import ROOT, Ledger, Setup
 from tracer.report import units
 from tracer.report.audit import Audit, verdict
 from tracer.report.breakdown import Breakdown
-from tracer.report.display import Block, Document, Facts, Paragraph, Title
+from tracer.report.display import Block, Document, Facts, Paragraph, Table, Title
 from tracer.report.folding import fold
 from tracer.report.memory import PARTS
 
@@ -14,6 +15,7 @@ SCREEN_LINES = 40
 FEWEST_LAYER_ROWS = 4
 SENTENCES_SHOWN = 5  # of assumptions, and of notes
 NAMES_SHOWN = 3
+NEGLIGIBLE = 1e-4
 
 Fact = tuple[str, str]
 
@@ -23,7 +25,19 @@ def summary(ledger: Ledger) -> list[Block]:
     above: list[Block] = [Title(title(ledger.setup)), Paragraph(verdict(ledger)), Audit(ledger).table()]
     below = Facts(facts(ledger, SENTENCES_SHOWN))
     taken = len(str(Document([*above, below])).splitlines()) + 4  # heading, rule, total and a blank line
-    return [*above, Breakdown(ledger, "layer").folded(max(FEWEST_LAYER_ROWS, SCREEN_LINES - taken)), below]
+    return [*above, _layers(ledger, max(FEWEST_LAYER_ROWS, SCREEN_LINES - taken)), below]
+
+
+def _layers(ledger: Ledger, limit: int) -> Table:
+    """The folded layers, without containers whose own cost is too small to show in the total."""
+    table = Breakdown(ledger, "layer").folded(limit)
+    names = {ROOT: f"{ROOT} and optimizer"} if ledger.audit.get("optimizer") else {}
+    records = [
+        {**record, "layer": names.get(record["layer"], record["layer"])}
+        for record in table.records
+        if record["params"] or record["flops"] or record["bytes"] > NEGLIGIBLE * ledger.total.bytes
+    ]
+    return replace(table, records=records)
 
 
 def title(setup: Setup) -> str:

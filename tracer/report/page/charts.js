@@ -5,6 +5,7 @@ const COLOURS = {
   matmul: "blue", conv: "teal", attention: "orange", norm: "green", embedding: "purple", elementwise: "olive",
   movement: "grey", collective: "red",
   weights: "blue", gradients: "red", optimizer: "purple", activations: "orange", kv_cache: "green", temporaries: "grey",
+  buffers: "teal",
   forward: "blue", backward: "orange",
 };
 const colourName = (kind) => COLOURS[kind] ?? "grey";
@@ -12,9 +13,10 @@ const colourName = (kind) => COLOURS[kind] ?? "grey";
 function mount(id, makeOption) {
   const chart = echarts.init(byId(id), null, { renderer: "svg" });
   const draw = () => {
+    chart.clear();
     chart.resize();
     const textStyle = { fontFamily: "system-ui, sans-serif", color: colour("muted") };
-    chart.setOption({ animation: false, textStyle, ...makeOption(chart) }, { notMerge: true });
+    chart.setOption({ animation: false, textStyle, ...makeOption() });
   };
   draw();
   addEventListener("resize", draw);
@@ -31,6 +33,14 @@ function axis(type, name, formatter, more = {}) {
     splitLine: { lineStyle: { color: colour("line") } },
     ...more,
   };
+}
+
+/** Has a tick at every power of `base`. */
+function logAxis(name, formatter, min, max, base = 10) {
+  const powers = Array.from({ length: 61 }, (_, place) => Number((base ** (place - 30)).toPrecision(12)));
+  const customValues = powers.filter((power) => power >= min && power <= max);
+  const plain = axis("log", name, formatter, { min, max, logBase: base });
+  return { ...plain, axisLabel: { ...plain.axisLabel, customValues }, axisTick: { show: false, customValues } };
 }
 
 /** `lines` gives the title and the lines under it. */
@@ -91,22 +101,25 @@ function waterfall() {
 }
 
 function costAgainstLength() {
-  const { points, crossover } = data.curve;
-  const series = (key) => points.filter((point) => point[key] > 0).map((point) => [point.seq_len, point[key]]);
-  const marked = [[{ xAxis: data.seq_len }, "this trace", "insideStartTop"]];
-  if (crossover) marked.push([{ xAxis: crossover }, `crossover ${whole(crossover)}`, "insideStartBottom"]);
-  const lengthLabel = (n) => (n >= 2 ** 20 ? `${threeDigits(n / 2 ** 20)}M` : n >= 1024 ? `${threeDigits(n / 1024)}k` : whole(n));
+  const { points, crossover, rule } = data.curve;
+  const series = (key) => points.map((point) => [point.seq_len, point[key]]);
+  const [first, last] = [points[0].seq_len, points.at(-1).seq_len];
+  const marked = [[{ xAxis: data.seq_len }, "this trace", "insideEndTop"]];
+  if (crossover) marked.push([{ xAxis: crossover }, `crossover ${whole(crossover)}`, "insideEndTop"]);
+  const lengthLabel = (n) => (n >= 2 ** 20 ? `${n / 2 ** 20}M` : n >= 1024 ? `${n / 1024}k` : whole(n));
+  const lines = [
+    line("weights", series("weights"), "blue"),
+    line("attention", series("attention"), "orange"),
+    line("total", series("flops"), "ink", { markLine: marks(marked) }),
+    line(rule, series("rule"), "grey", { lineStyle: { type: "dotted" } }),
+  ];
   return {
     grid: grid(),
-    legend: legend(["total", "weights", "attention"]),
-    xAxis: axis("log", "length in tokens", lengthLabel, { logBase: 2, min: "dataMin", max: "dataMax" }),
-    yAxis: axis("log", "", flops),
+    legend: legend(lines.map(({ name }) => name)),
+    xAxis: logAxis("length in tokens", lengthLabel, first, last, 2),
+    yAxis: axis("value", "", flops),
     tooltip: tooltip((at) => [`${whole(at[0].value[0])} tokens`, ...at.map((one) => `${one.seriesName}: ${flops(one.value[1])}`)], "axis"),
-    series: [
-      line("weights", series("weights"), "blue"),
-      line("attention", series("attention"), "orange"),
-      line("total", series("flops"), "ink", { markLine: marks(marked) }),
-    ],
+    series: lines,
   };
 }
 
@@ -117,10 +130,12 @@ function roofline() {
   const least = 10 ** Math.floor(Math.log10(Math.min(...intensities)) - 0.1);
   const most = 10 ** Math.ceil(Math.log10(Math.max(...intensities)) + 0.1);
   const roof = [[least, least * bandwidth], [ridge, peak], [most, peak]];
+  const slowest = Math.min(least * bandwidth, ...points.map((point) => point.rate));
   const dots = points.map((point) => ({
     value: [point.intensity, point.rate],
     symbolSize: 7 + 20 * Math.sqrt(point.share),
     itemStyle: { color: colour(colourName(point.kind)) },
+    label: { position: point.intensity < ridge ? "right" : "bottom" }, // clear of the roof
   }));
   const describe = ({ op, intensity, rate, share }) =>
     [op, `${threeDigits(intensity)} FLOP per byte`, `${flops(rate)}/s`, `${percent(share)} of kernel time`];
@@ -128,14 +143,14 @@ function roofline() {
   return {
     grid: grid(),
     legend: legend([roofName]),
-    xAxis: axis("log", "FLOP per byte", threeDigits, { min: least, max: most }),
-    yAxis: axis("log", "", (value) => `${flops(value)}/s`),
+    xAxis: logAxis("FLOP per byte", threeDigits, least, most),
+    yAxis: logAxis("", (value) => `${flops(value)}/s`, slowest / 2, 2 * peak),
     tooltip: tooltip(({ dataIndex }) => describe(points[dataIndex])),
     series: [
       line(roofName, roof, "ink", { silent: true }),
       {
         type: "scatter", data: dots, z: 3, labelLayout: { hideOverlap: true },
-        label: { show: true, position: "bottom", formatter: ({ dataIndex }) => points[dataIndex].op, ...halo() },
+        label: { show: true, width: 110, overflow: "truncate", formatter: ({ dataIndex }) => points[dataIndex].op, ...halo() },
       },
     ],
   };
@@ -162,6 +177,7 @@ function memoryOverStep() {
 
 function mountIcicle() {
   const ROW_HEIGHT = 28;
+  const LETTER_WIDTH = 7.5;
   const NARROWEST = 0.0005; // of the chart's width
   let measure = "flops";
   let trail = [data.tree]; // from the root to the box zoomed in on
@@ -190,7 +206,8 @@ function mountIcicle() {
     const box = boxes[dataIndex];
     const node = box.trail.at(-1);
     const width = box.width * api.getWidth();
-    const text = width > 170 ? `${node.name}  ${amount(node)}` : width > 26 ? node.name : "";
+    const inFull = `${node.name}  ${amount(node)}`;
+    const text = width > 10 + LETTER_WIDTH * inFull.length ? inFull : width > 4 * LETTER_WIDTH ? node.name : "";
     const ink = colour(node.kind ? "on-colour" : "ink");
     return {
       type: "rect",

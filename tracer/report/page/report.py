@@ -20,6 +20,8 @@ from tracer.report.plain_data import to_plain
 from tracer.report.summary import facts, title
 
 DEFAULT_DEVICE = "h100"
+LEAST_ROOFLINE_SHARE = 0.005
+SHORTEST_DRAWN = 128  # below this length, costs that a step pays once swamp those of a token
 SCRIPTS = ("common.js", "charts.js", "table.js")
 
 
@@ -38,7 +40,7 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
         "flops": ledger.total.flops,
         "seq_len": ledger.setup.seq_len,
         "audit": Audit(ledger).rows(),
-        "curve": {"points": curve.points, "crossover": curve.crossover} if curve.points else None,
+        "curve": _per_token(curve, ledger) if curve.points else None,
         "tree": module_tree(ledger),
         "roofline": _roofline(estimate),
         "memory": {"peak": memory.peak, "timeline": to_plain(memory.timeline)},
@@ -51,6 +53,7 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
         headline="".join(figures),
         rule=rule_name(ledger),
         length_caption=text(curve.caption),
+        least_share=units.percent(LEAST_ROOFLINE_SHARE),
         device=text(estimate.device.name),
         facts=Facts(facts(ledger)).as_html(),
         estimate=estimate_in_words.to_html(),
@@ -64,19 +67,30 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
 
 def _headline(estimate: Estimate) -> list[tuple[str, str]]:
     ledger = estimate.ledger
-    per_device = " per device" if estimate.devices > 1 else ""
     devices = f"{estimate.devices:,} x " if estimate.devices > 1 else ""
     return [
         ("FLOPs", units.flops(ledger.total.flops)),
         ("Per token", units.flops(flops_per_token(ledger))),
         ("Parameters", units.count(ledger.params)),
         ("Bytes moved", units.size(ledger.total.bytes)),
-        (f"Peak memory{per_device}", units.size(estimate.bytes_per_device)),
+        ("Peak per device" if devices else "Peak memory", units.size(estimate.bytes_per_device)),
         (
-            f"Estimate on {devices}{estimate.device.name}",
-            units.duration(estimate.seconds) if estimate.fits else "does not fit",
+            f"On {devices}{estimate.device.name}",
+            f"~{units.duration(estimate.seconds)}" if estimate.fits else "does not fit",
         ),
     ]
+
+
+def _per_token(curve: LengthCurve, ledger: Ledger) -> dict[str, Any]:
+    setup = ledger.setup
+    shortest = min(SHORTEST_DRAWN, setup.seq_len, curve.crossover or SHORTEST_DRAWN) / 2
+    points = []
+    for point in curve.points:
+        if point["seq_len"] >= shortest:
+            tokens = setup.tokens * (1 if setup.mode == "decode" else point["seq_len"] / setup.seq_len)
+            costs = {part: point[part] / tokens for part in ("flops", "weights", "attention")}
+            points.append({"seq_len": point["seq_len"], "rule": ledger.audit["rule"] / setup.tokens, **costs})
+    return {"points": points, "crossover": curve.crossover, "rule": f"{rule_name(ledger)} rule"}
 
 
 def _roofline(estimate: Estimate) -> dict[str, Any]:
@@ -95,7 +109,7 @@ def _roofline(estimate: Estimate) -> dict[str, Any]:
             "share": timing.seconds / seconds,
         }
         for op, timing in timings
-        if timing.intensity and timing.seconds
+        if timing.intensity and timing.seconds > LEAST_ROOFLINE_SHARE * seconds
     ]
     return {"peak": estimate.peak, "bandwidth": estimate.device.bandwidth, "points": points}
 

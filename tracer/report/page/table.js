@@ -15,7 +15,7 @@ const COLUMNS = {
   source: { heading: "Source" },
   shapes: { heading: "Shapes" },
 };
-const SUM_COLUMNS = ["name", "params", "flops", "share", "bytes"];
+const SUM_COLUMNS = ["name", "flops", "share", "bytes", "params"];
 const OPERATOR_COLUMNS = ["name", "op", "kind", "phase", "calls", "flops", "share", "bytes", "source", "shapes"];
 
 function operatorRows() {
