@@ -3,7 +3,8 @@
     python benchmarks/zoo.py [--mode forward|train|decode] [--only llama,bert] [--task causal-lm]
 
 A type is left out of the score only on evidence that does not involve tracing: its default config does not build, it
-needs a package that is not installed, or a plain run on the same inputs raises the same error.
+needs a package that is not installed, or a plain run on token ids, with a cache only in decode, raises the same
+error. Other models get no such excuse, since there the inputs that tracer chose may be at fault.
 """
 
 import argparse
@@ -91,7 +92,7 @@ def attempt(entry: Entry, mode: str, seq_len: int) -> Outcome:
         trace = tracer.trace(entry.config(), seq_len, mode=mode)
     except Exception as error:
         evidence = why_it_cannot_run(entry, mode, seq_len, error)
-        return Outcome("cannot run", evidence) if evidence else Outcome("failed", summary(error))
+        return Outcome("cannot run", evidence) if evidence else Outcome("failed", summary(error.__cause__ or error))
     if trace.matmul_flops <= 0 or sum(cost.flops for cost in trace.by("layer").values()) != trace.flops:
         return Outcome("failed", "the trace has no products, or its layers do not sum to its total")
     return Outcome("traced")
@@ -105,10 +106,12 @@ def why_it_cannot_run(entry: Entry, mode: str, seq_len: int, traced_error: BaseE
         return f"needs a package: {summary(error)}"
     except Exception as error:
         return f"its default config does not build: {summary(error)}"
+    if entry.task not in ("causal-lm", "masked-lm"):
+        return None
     try:
         inputs = default_inputs(model, seq_len, 1, mode, torch.bfloat16)
         keywords = {name: value.to("meta") for name, value in inputs.kwargs.items()}
-        model.train(mode == "train")(**keywords)
+        model.train(mode == "train")(**keywords, use_cache=mode == "decode")
     except Exception as error:
         is_meta_fault = re.search("meta|Meta", str(error)) is not None
         if not is_meta_fault and not isinstance(error, tracer.TraceError) and same(error, traced_error):
@@ -130,7 +133,8 @@ def same(plain: BaseException, traced: BaseException | None) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:240]
+    text = re.sub(r" at 0x\w+", "", " ".join(str(error).split()))
+    return f"{type(error).__name__}: {text}"[:240]
 
 
 def run(entry: Entry, mode: str, seq_len: int, timeout: float) -> Outcome:
