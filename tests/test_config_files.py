@@ -62,7 +62,7 @@ def without(*keys):
         dict(reversed(LLAMA.items())),
         LLAMA | {"rms_norm_eps": 1},
         LLAMA | {"hidden_size": float(D), "num_hidden_layers": float(L)},
-        LLAMA | {"limit": [0.0, float("inf")]},
+        LLAMA | {"limit": [0.0, float("inf")], "spare": float("nan"), "_num_labels": 3},
         TEXT.replace("{", f'{{"vocab_size": {V},'),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_file_as_people_save_it_gives_the_same_model(saved, content):
         (b" " * (MAX_CONFIG_BYTES + 1), "larger than"),
         (without("model_type"), "no 'model_type'"),
         (LLAMA | {"model_type": "lama"}, "Did you mean llama"),
-        ({"model_type": "llama", "bos_token_id": 1}, "gives no sizes"),
+        ({"model_type": "llama", "bos_token_id": 1, "year": 2024}, "gives no sizes"),
         (without("hidden_size") | {"hiden_size": D}, "'hiden_size'.* lacks 'hidden_size'"),
         (without("hidden_size") | {"hiddenSize": D}, "lacks 'hidden_size'"),
         (without("num_hidden_layers") | {"num_layers": L}, "lacks 'num_hidden_layers'"),
@@ -97,6 +97,7 @@ def test_a_file_as_people_save_it_gives_the_same_model(saved, content):
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers as 0.* at least 1"),
         (LLAMA | {"intermediate_size": -8}, "intermediate_size as -8"),
         (LLAMA | {"hidden_size": 48.5}, "hidden_size"),
+        ({key: str(value) for key, value in without("architectures").items()}, "expected int, got str"),
         (LLAMA | {"hidden_size": None}, "hidden_size"),
         (LLAMA | {"num_key_value_heads": 4}, "not a multiple of num_key_value_heads"),
         (LLAMA | {"model_type": "mistral", "hidden_size": 50}, "not a multiple of num_attention_heads"),
@@ -129,6 +130,15 @@ def test_defaults_that_shape_the_model_are_shown(saved):
     (note,) = resolve(saved(without("vocab_size", "num_key_value_heads"))).notes
     assert "vocab_size=32000" in note and f"num_key_value_heads={H}" in note and "tie_word_embeddings=False" in note
     assert "hidden_size" not in note and "initializer_range" not in note
+
+
+def test_a_classifier_with_no_labels_shows_how_many_it_got(saved):
+    assert "num_labels=2" in resolve(saved({"model_type": "vit", "num_hidden_layers": 1})).notes[-1]
+
+
+def test_an_unknown_activation_is_named_with_its_field(saved):
+    with pytest.raises(TraceError, match="hidden_act has the unknown value 'SILU'"):
+        resolve(saved(LLAMA | {"hidden_act": "SILU"})).build()
 
 
 def test_defaults_of_a_missing_sub_config_are_shown(saved):

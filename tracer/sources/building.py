@@ -59,12 +59,22 @@ def build_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype, 
         raise TraceError(f"{name} needs a package that is not installed: {one_line(error)}") from error
     except Exception as error:
         raise TraceError(
-            f"{model_class.__name__} cannot be built from {name}: {type(error).__name__}: {one_line(error)} "
-            "Check the config's sizes against the model's original config.json."
+            f"{model_class.__name__} cannot be built from {name}: {_cause(error, config)} "
+            "Check its fields against the model's original config.json."
         ) from error
     if flash:
         _ask_for_flash(model, {type(part) for part in flash})
     return model
+
+
+def _cause(error: Exception, config: PreTrainedConfig) -> str:
+    """A KeyError says only which name was not found, such as an activation's. Find the field that holds it."""
+    if isinstance(error, KeyError) and error.args and isinstance(unknown := error.args[0], str):
+        for prefix, part in config_parts(config).items():
+            for key, value in vars(part).items():
+                if not key.startswith("_") and unknown in (value.values() if isinstance(value, dict) else [value]):
+                    return f"{prefix}{key} has the unknown value {unknown!r:.40}."
+    return f"{type(error).__name__}: {one_line(error)}"
 
 
 def _is_flash(implementation: str | None) -> bool:

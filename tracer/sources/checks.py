@@ -47,17 +47,26 @@ def check_spelling(config_class: Any, fields: Fields, name: str) -> None:
     for prefix, part_class, given in parts:
         _check_aliases(part_class, given, prefix, name)
         _check_near_misses(part_class, given, prefix, name)
-    if not any(is_size(value) and shapes_result(key) for _, _, given in parts for key, value in given.items()):
+    if not any(_gives_a_size(part_class, given) for _, part_class, given in parts):
         raise TraceError(
             f"{name} gives no sizes, so it would describe only transformers' default {config_class.model_type} model. "
             "Pass the model's whole config.json, or a preset."
         )
 
 
+def _gives_a_size(config_class: Any, given: Fields) -> bool:
+    keys = [key for key in given.keys() & _readable(config_class, given) if shapes_result(key)]
+    return any(is_size(given[key]) or is_size(_default(config_class, key)) for key in keys)
+
+
+def _readable(config_class: Any, given: Fields) -> set[str]:
+    return {key for owner in field_owners(config_class, given) for key in known_fields(owner)}
+
+
 def _check_aliases(config_class: Any, given: Fields, prefix: str, name: str) -> None:
     for alias, value in given.items():
         other = given.get(key := canonical(config_class, alias))
-        if None not in (value, other) and value != other:
+        if key != alias and None not in (value, other) and value != other:
             raise TraceError(
                 f"{name} gives {prefix}{alias} as {value!r:.40} and {prefix}{key} as {other!r:.40}, "
                 "but they name the same field. Keep one."
@@ -65,10 +74,10 @@ def _check_aliases(config_class: Any, given: Fields, prefix: str, name: str) -> 
 
 
 def _check_near_misses(config_class: Any, given: Fields, prefix: str, name: str) -> None:
-    known = {key for owner in field_owners(config_class, given) for key in known_fields(owner)}
+    known = _readable(config_class, given)
     present = {canonical(config_class, key) for key in given}
     absent = [key for key in sorted(known) if canonical(config_class, key) not in present and _must_be_spelt(key)]
-    for stray in sorted(given.keys() - known):
+    for stray in sorted(key for key in given.keys() - known if not key.startswith("_")):
         for key in absent:
             if _is_typo(stray, key) or _is_synonym(stray, given[stray], key, _default(config_class, key)):
                 raise TraceError(

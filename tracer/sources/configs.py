@@ -78,7 +78,7 @@ def make_config(config_class: Any, fields: Fields, name: str) -> PreTrainedConfi
     try:
         config = config_class(**arguments)
     except Exception as error:
-        cause = one_line(error.__cause__ or error)
+        cause = one_line(error.__cause__ or error).partition(" Errors:")[0]
         raise TraceError(f"{name} is not a valid {config_class.__name__}: {cause} Correct that field.") from error
     check_proportions(config, name)
     return config

@@ -9,9 +9,10 @@ from tracer.sources.config_file import Fields
 from tracer.sources.schema import canonical, config_parts, declared, is_size, shapes_result
 
 
-def defaults_used(config: PreTrainedConfig, fields: Fields) -> list[str]:
+def defaults_used(config: PreTrainedConfig, fields: Fields, class_name: str) -> list[str]:
     """`name=value` for each field that shapes the result and that `fields` leaves out, sizes first in each part."""
-    used = []
+    counts_labels = "Classification" in class_name and not fields.keys() & {"num_labels", "id2label"}
+    used = [f"num_labels={config.num_labels}"] if counts_labels else []
     for prefix, part in config_parts(config).items():
         given = _given(part, prefix, fields)
         values = {key: vars(part).get(key) for key in declared(type(part)) if key not in given and shapes_result(key)}

@@ -26,7 +26,7 @@ def overridden(config: PreTrainedConfig, fields: Fields | None, overrides: Mappi
     return _changed(config, fields, changes, "", name)
 
 
-def locate(config: Any, dotted: str, name: str) -> tuple[str, str]:
+def locate(config: PreTrainedConfig, dotted: str, name: str) -> tuple[str, str]:
     """The prefix of the sub-config that has the field `dotted`, and the field's name there.
 
     A bare name that only the language model has, such as `num_hidden_layers`, means that one.
@@ -45,7 +45,7 @@ def locate(config: Any, dotted: str, name: str) -> tuple[str, str]:
     raise TraceError(f"{name} has no field {dotted!r} to override.{hint} Use a name from its config.json.")
 
 
-def _settable(config: Any) -> set[str]:
+def _settable(config: PreTrainedConfig) -> set[str]:
     own = set() if type(config).__module__.startswith("transformers") else set(vars(config))
     return (own | known_fields(type(config))) - {"model_type", *config.sub_configs}
 
@@ -82,7 +82,7 @@ def _fields_of(config: PreTrainedConfig) -> Fields:
     return config.to_dict() | {key: value for key, value in chosen.items() if value is not None}
 
 
-def _underived(config: Any, given: Fields | None) -> Fields:
+def _underived(config: PreTrainedConfig, given: Fields | None) -> Fields:
     """The fields less those that the class would derive by itself, and so must derive again.
 
     A number that a file spells out was chosen, and stays. A config object no longer tells the two apart.

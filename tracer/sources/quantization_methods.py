@@ -128,12 +128,13 @@ def _compressed_format(weights: Fields) -> Format:
     bits, strategy = _bits(weights["num_bits"]), weights["strategy"]
     if strategy == "tensor_group":
         return replace(_FORMATS["nvfp4"], bits=bits, block=(1, _group(weights["group_size"])))
-    rows, columns = {
+    blocks: dict[str, Any] = {
         "tensor": (-1, -1),
         "channel": (1, -1),
         "group": (1, weights.get("group_size")),
-        "block": weights.get("block_structure") or (),
-    }[strategy]
+        "block": weights.get("block_structure"),
+    }
+    rows, columns = blocks[strategy]
     microscaled = weights.get("type") == "float" and columns == 32
     return Format(
         bits,

@@ -123,7 +123,6 @@ def _from_fields(fields: Fields, name: str, origin: str | None, request: _Reques
     """`origin` is the folder or repository of a file; None for a preset, whose fields are known to be right."""
     from tracer.sources.checks import check_spelling
     from tracer.sources.configs import config_class_for, make_config, normalised, with_overrides
-    from tracer.sources.defaults import defaults_used
 
     code_at = origin if request.trust_remote_code else None
     config_class = config_class_for(fields, name, code_at)
@@ -133,10 +132,7 @@ def _from_fields(fields: Fields, name: str, origin: str | None, request: _Reques
     config = make_config(config_class, fields, name)
     if request.overrides:
         config, fields = with_overrides(config, fields, request.overrides, name)
-    source = _from_config(config, name, code_at, request)
-    if origin is not None and (defaults := defaults_used(config, fields)):
-        source.notes.append(f"Not in the config, so set by transformers: {', '.join(defaults)}.")
-    return source
+    return _from_config(config, None if origin is None else fields, name, code_at, request)
 
 
 def _from_config_object(config: Any, request: _Request) -> Source:
@@ -150,14 +146,17 @@ def _from_config_object(config: Any, request: _Request) -> Source:
         config, _ = with_overrides(config, None, request.overrides, name)
     check_ranges(type(config), config.to_dict(), name)
     check_proportions(config, name)
-    return _from_config(config, name, code_at, request)
+    return _from_config(config, None, name, code_at, request)
 
 
-def _from_config(config: Any, name: str, code_at: str | None, request: _Request) -> Source:
+def _from_config(config: Any, file_fields: Fields | None, name: str, code_at: str | None, request: _Request) -> Source:
     from tracer.sources.building import build_model, model_class_for
+    from tracer.sources.defaults import defaults_used
     from tracer.sources.schema import config_parts
 
     model_class, notes = model_class_for(config, name, code_at)
+    if file_fields is not None and (defaults := defaults_used(config, file_fields, model_class.__name__)):
+        notes.append(f"Not in the config, so set by transformers: {', '.join(defaults)}.")
     if request.overrides:
         notes.append(f"Overridden: {', '.join(f'{key}={value!s:.40}' for key, value in request.overrides.items())}.")
     parts = config_parts(config).values()

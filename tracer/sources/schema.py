@@ -33,27 +33,32 @@ _IDLE = re.compile(
     r"|^(return_dict|is_encoder_decoder|add_cross_attention|pretraining_tp|chunk_size_feed_forward|max_window_layers"
     r"|transformers_version|architectures|dtype|problem_type|num_logits_to_keep|rescale_prenorm_residual)$"
 )
+_signature = cache(inspect.signature)
 
 
-@cache
 def declared(config_class: Any) -> dict[str, inspect.Parameter]:
     """The fields of `config_class`, with their types and defaults."""
-    parameters = list(inspect.signature(config_class.__init__).parameters.values())[1:]
+    parameters = list(_signature(config_class.__init__).parameters.values())[1:]
     return {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD}
 
 
-@cache
 def known_fields(config_class: Any) -> frozenset[str]:
     """The declared fields, and the optional ones that the model's code looks for, such as Qwen2's `head_dim`."""
     names = {*declared(config_class), *config_class.attribute_map, *GENERAL_FIELDS}
     if "rope_parameters" in names:
         names |= _ROTARY_FIELDS
     if config_class.__module__.startswith("transformers"):
-        folder = Path(inspect.getfile(config_class)).parent
-        for files, owner in (("configuration_*.py", "self"), ("modeling_*.py", "config")):
-            read = re.compile(rf'(?:{owner}\.|{owner}, "|kwargs\.(?:get|pop|setdefault)\(")(\w+)')
-            names.update(*(read.findall(file.read_text(encoding="utf-8")) for file in folder.glob(files)))
+        names |= _read_by_code(Path(inspect.getfile(config_class)).parent)
     return frozenset(names)
+
+
+@cache
+def _read_by_code(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for files, owner in (("configuration_*.py", "self"), ("modeling_*.py", "config")):
+        read = re.compile(rf'(?:{owner}\.|{owner}, "|kwargs\.(?:get|pop|setdefault)\(")(\w+)')
+        names.update(*(read.findall(file.read_text(encoding="utf-8")) for file in folder.glob(files)))
+    return names
 
 
 def canonical(config_class: Any, key: str) -> str:
@@ -104,7 +109,7 @@ def sections(config_class: Any, fields: Fields, prefix: str = "") -> Iterator[tu
             yield from sections(sub_class, fields[key], f"{prefix}{key}.")
 
 
-def config_parts(config: PreTrainedConfig, prefix: str = "") -> dict[str, Any]:
+def config_parts(config: PreTrainedConfig, prefix: str = "") -> dict[str, PreTrainedConfig]:
     """`config` and all its sub-configs, by dotted prefix."""
     parts = {prefix: config}
     for key, value in vars(config).items():
