@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from tracer.analysis.graph import make_graph
 from tracer.analysis.ledger import Parallel, Setup
 from tracer.analysis.pricing import kind_of
 from tracer.analysis.step import PricedStep
-from tracer.capture.caches import held_tensors
+from tracer.capture.caches import failed_in_cache
 from tracer.capture.recorder import Recorder
 from tracer.capture.run import Run
 from tracer.capture.session import undisturbed
@@ -95,6 +94,8 @@ def trace(
     batch_size = limits.checked_count("batch_size", batch_size, limits.MAX_BATCH_SIZE)
     grad_accum = limits.checked_count("grad_accum", grad_accum, limits.MAX_GRAD_ACCUM)
     _check_mode(mode, loss=loss is not None, recompute=recompute, grad_accum=grad_accum > 1)
+    if loss is not None and not callable(loss):
+        raise TraceError(f"loss is {loss!r:.40}. Pass a function of the model's output, such as lambda y: y.mean().")
     options = Step(
         mode=mode,
         args=(),
@@ -135,17 +136,15 @@ def _trace(
         if inputs is None:
             fed = default_inputs(module, seq_len, batch_size, options.mode, dtype)
         else:
-            fed = given_inputs(inputs)
+            fed = given_inputs(inputs, module)
         step = replace(
             options, args=fed.args, kwargs=fed.kwargs, dtype=source.dtype, stored_bytes=prepared.stored_bytes
         )
-        capture, run = _capture(prepared, step)
-        if fed.optional_labels and _covers_one_position(run, fed):
-            capture, run = _capture(prepared, replace(step, kwargs=fed.kwargs | fed.optional_labels))
+        capture, run = _capture_fed(prepared, step, fed)
         if inputs is not None:
             batch_size, length = _size_of_given(fed, run, options.mode, batch_size, seq_len)
         else:
-            length = fed.seq_len or 1
+            batch_size, length = fed.batch_size or batch_size, fed.seq_len or 1
         stored = str(dtype).removeprefix("torch.")
         setup = Setup(
             name=source.name,
@@ -174,6 +173,20 @@ def _capture(prepared: Prepared, step: Step) -> tuple[Capture, Run]:
     return capture, capture.run()
 
 
+def _capture_fed(prepared: Prepared, step: Step, fed: Inputs) -> tuple[Capture, Run]:
+    """Default inputs are amended where the first run shows that they do not give a whole forward pass."""
+    try:
+        capture, run = _capture(prepared, step)
+    except TraceError as error:
+        if step.inputs_given or step.mode != "forward" or not failed_in_cache(error):
+            raise
+        capture, run = _capture(prepared, replace(step, kwargs=step.kwargs | {"use_cache": False}))
+        run.assumptions.append("The model's own cache fails with this config, so it ran with use_cache=False.")
+    if step.mode == "forward" and fed.optional_labels and _covers_one_position(run, fed):
+        return _capture(prepared, replace(step, kwargs=step.kwargs | fed.optional_labels))
+    return capture, run
+
+
 def _covers_one_position(run: Run, fed: Inputs) -> bool:
     """Whether the model, given no targets, has applied its head to the last position alone."""
     return bool(run.outputs) and fed.seq_len != 1 and run.outputs[0].spec.shape[1:-1] in ((), (1,))
@@ -181,19 +194,21 @@ def _covers_one_position(run: Run, fed: Inputs) -> bool:
 
 def _size_of_given(fed: Inputs, run: Run, mode: str, batch_size: int, seq_len: int | None) -> tuple[int, int]:
     """The batch size and length that the user's own inputs stand for."""
-    first = next(held_tensors((fed.args, fed.kwargs)), None)
-    shape = tuple(first.shape) if first is not None else ()
-    is_features = first is not None and first.is_floating_point()
-    sequences = shape[0] if len(shape) > 1 or (shape and mode == "decode" and not is_features) else 1
+    sequences = fed.batch_size or batch_size
+    if batch_size not in (1, sequences) and seq_len in (None, fed.seq_len):
+        raise TraceError(f"batch_size is {batch_size:,}, but inputs= holds a batch of {sequences:,}. Leave it out.")
     if mode == "decode":
+        if (fed.seq_len or 1) > 1:
+            raise TraceError(
+                f"A decode step takes one token per sequence, but inputs= has {fed.seq_len:,}. Pass the new token "
+                "alone with the cache, or use mode='forward'."
+            )
         keys = (op.call["key"].shape[-2] for op in run.ops if "key" in op.call.arguments)
         softmaxes = (op.call.out.shape[-1] for op in run.ops if op.call.name == "_softmax")
-        return batch_size if batch_size > 1 else sequences, seq_len or max(keys, default=0) or max(softmaxes, default=1)
-    if len(shape) == 1 and not is_features:  # one sequence of ids
-        return 1, shape[0]
-    if seq_len is None:
-        return max(sequences, 1), fed.seq_len or 1
-    rows = prod(shape[:2]) if fed.seq_len else sequences
-    if fed.seq_len and not is_features and seq_len not in shape:
-        raise TraceError(f"seq_len is {seq_len:,}, but inputs= has shape {list(shape)}. Leave seq_len out.")
+        return sequences, seq_len or max(keys, default=0) or max(softmaxes, default=1)
+    if seq_len is None or seq_len == fed.seq_len:
+        return sequences, fed.seq_len or 1
+    rows = sequences * (fed.seq_len or 1)
+    if (fed.seq_len or 1) > 1 and seq_len not in (sequences, rows):
+        raise TraceError(f"seq_len is {seq_len:,}, but inputs= holds {fed.seq_len:,} tokens a sequence. Leave it out.")
     return (rows // seq_len if rows % seq_len == 0 else sequences), seq_len

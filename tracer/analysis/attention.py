@@ -132,7 +132,7 @@ class AttentionFinder:
             try:
                 counts = [self._count(*box) for box in formulas(*key, scores)]
             except TraceError as error:
-                raise TraceError(f"The attention in {reader.site} cannot be counted. {error}") from None
+                raise TraceError(f"{reader.site} has attention that cannot be counted. {error}") from None
             self._by_storage[key] = sum(pairs for pairs, _ in counts), any(guessed for _, guessed in counts)
         pairs, guessed = self._by_storage[key]
         if guessed:

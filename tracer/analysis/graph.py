@@ -8,7 +8,8 @@ import torch
 from torch import fx, nn
 
 from tracer.analysis.step import PricedStep
-from tracer.capture.calls import blank, depends_on_values, returns_several
+from tracer.capture.calls import blank, returns_several
+from tracer.capture.meta_kernels import depends_on_values
 from tracer.capture.records import Op, Storage, Value
 
 

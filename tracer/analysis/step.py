@@ -1,6 +1,7 @@
 """One pass over a recorded step that settles what each operator is and costs."""
 
 from collections import Counter
+from fractions import Fraction
 from functools import cached_property
 
 from tracer.analysis.attention import AttentionFinder
@@ -50,7 +51,13 @@ class PricedStep:
         return [Row(module, kernel, calls) for (module, kernel), calls in counts.items()]
 
     def _mark_waste(self) -> None:
-        needed = {use.op: each.needed for each in self.mixtures if each.needed < 1 for use in each.uses}
+        needed = {}
+        for mixture in (each for each in self.mixtures if each.needed < 1):
+            owed = Fraction(0)  # rounding is carried on, so that the sum over the products is exact
+            for use in mixture.uses:
+                flops = self.pricer.plain(use.op.call)[1].matmul_flops
+                whole, owed = divmod(flops * mixture.needed + owed, 1)
+                needed[use.op] = Fraction(whole, flops)
         if self.setup.mode == "decode":
             needed |= reprojections(self.cache, self.uses, self.pass_tokens)
         self.roles |= {op: Role(needed=share) for op, share in needed.items()}

@@ -5,12 +5,14 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from tracer.capture.records import Leaf
 from tracer.capture.sites import Locator, Scoped
@@ -45,7 +47,7 @@ class Loan:
     def __init__(self, substitute: Substitute) -> None:
         self._substitute = substitute
         self._seen: set[int] = set()
-        self._states: list[tuple[Any, dict[str, Any]]] = []  # objects that got a copy of their attributes
+        self._states: list[tuple[Any, dict[str, Any]]] = []  # modules, with their own attributes
         self._contents: list[tuple[Any, Any]] = []  # containers, with what they held
         self._empty: list[Any] = []
 
@@ -55,7 +57,9 @@ class Loan:
             for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
                 for name, tensor in members(recurse=False):
                     self._member(tensor, role, prefix + name)
-        state = self._copy_attributes(module)
+        self._states.append((module, vars(module)))
+        state = vars(module).copy()
+        object.__setattr__(module, "__dict__", state)
         for name, held in state.items():
             if type(held) in _INERT:
                 continue
@@ -88,6 +92,8 @@ class Loan:
             return self._member(held, "parameter" if isinstance(held, nn.Parameter) else role, name)
         if not depth or isinstance(held, nn.Module | type | ModuleType):
             return held
+        if isinstance(held, PackedSequence):  # its lengths must stay on the CPU
+            return held._replace(data=self._member(held.data, role, name))
         if isinstance(held, tuple):
             items = [self.take(item, role, f"{name}.{place}", depth - 1) for place, item in enumerate(held)]
             unchanged = all(new is old for new, old in zip(items, held, strict=True))
@@ -100,7 +106,7 @@ class Loan:
             if not isinstance(held, set):
                 self._take_items(held, role, name, depth)
         if _is_plain_object(held):
-            self._take_items(self._copy_attributes(held), role, name, depth)
+            self.take(vars(held), role, name, depth)
         return held
 
     def give_back(self) -> None:
@@ -109,6 +115,8 @@ class Loan:
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in self._contents:
+            if _is_unchanged(container, contents):
+                continue
             container.clear()
             if isinstance(container, dict):
                 for key, item in contents.items():
@@ -121,16 +129,16 @@ class Loan:
             if type(item) not in _INERT and (new := self.take(item, role, f"{name}.{key}", depth - 1)) is not item:
                 container[key] = new
 
-    def _copy_attributes(self, held: Any) -> dict[str, Any]:
-        original = held.__dict__
-        self._states.append((held, original))
-        object.__setattr__(held, "__dict__", original.copy())
-        return held.__dict__
-
     def _member(self, tensor: Tensor, role: str, name: str) -> Tensor:
         if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
             raise TraceError(f"{name} is lazy and has no shape yet. Run the model once on real inputs, then trace it.")
         return self._substitute(tensor, Leaf(role, name, trainable=role == "parameter" and tensor.requires_grad))
+
+
+def _is_unchanged(container: Any, contents: Any) -> bool:
+    is_mapping = isinstance(container, dict)
+    now, then = (container.values(), contents.values()) if is_mapping else (container, contents)
+    return len(now) == len(then) and all(map(is_, now, then)) and (not is_mapping or list(container) == list(contents))
 
 
 def _is_plain_object(held: Any) -> bool:

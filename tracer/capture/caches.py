@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from traceback import walk_tb
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,6 +37,12 @@ def cache_tensors(output: Any) -> list[Tensor]:
     """Counters and lengths are bookkeeping, not contents."""
     found = returned_cache(output)
     return [tensor for tensor in held_tensors(found and found[1]) if tensor.dim() > 1 and tensor.numel()]
+
+
+def failed_in_cache(error: TraceError) -> bool:
+    """Whether it arose in transformers' cache classes, as it does for a config with no attention layer."""
+    frames = walk_tb(error.__cause__.__traceback__) if error.__cause__ else ()
+    return any(frame.f_globals.get("__name__") == "transformers.cache_utils" for frame, _ in frames)
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:

@@ -13,9 +13,6 @@ from tracer.capture.records import ROUTED, UNKNOWN, UNWRITTEN, WEIGHT, Call, Ten
 from tracer.capture.tensors import META, Tensors
 from tracer.capture.values import is_choice, reads_only_shapes
 
-aten = torch.ops.aten
-Reader = Callable[[Tensor], Tensor]  # from a meta tensor to its values
-
 # How a plan makes its result.
 ALLOCATE, VIEW, IN_PLACE, REBUILD, RUN = range(5)
 
@@ -116,49 +113,3 @@ def returns_several(call: Call) -> bool:
         return len(call.outputs) != 1
     returns = private.schema_of(call.target).returns
     return len(returns) != 1 or isinstance(returns[0].type, torch.ListType)
-
-
-def depends_on_values(call: Call) -> bool:
-    """Whether the shapes or the Python numbers that it returns depend on values."""
-    if call.name == "index":
-        return any(index is not None and index.dtype in ("bool", "uint8") for index in call["indices"])
-    if call.name == "repeat_interleave":
-        return call["output_size"] is None
-    tags = call.target.tags
-    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-
-
-def run_on_meta(call: Call, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Any:
-    """What the operator returns, as meta tensors."""
-    if depends_on_values(call):
-        return _run_with_values(call, args, kwargs, read)
-    if call.name == "_grouped_mm":
-        return _grouped_product(*args[:2], call)
-    if "pin_memory" in call.arguments:
-        kwargs = kwargs | {"device": META, "pin_memory": None}
-    if kwargs.get("generator") is not None:
-        kwargs = kwargs | {"generator": None}
-    return call.target(*args, **kwargs)
-
-
-def _run_with_values(call: Call, args: Sequence[Any], kwargs: dict[str, Any], read: Reader) -> Any:
-    with private.unrecorded():
-        if call.name == "index":  # the mask is needed, the data is not
-            indices: list[Tensor | None] = []
-            for index in args[1]:
-                is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-                indices += read(index).nonzero().to(META).unbind(1) if is_mask else [index]
-            return aten.index(args[0], indices)
-        if call.name == "masked_select":
-            mask = read(args[1]).expand(torch.broadcast_shapes(args[0].shape, args[1].shape))
-            return args[0].new_empty(int(mask.sum()))
-        args, kwargs = replace_leaves((tuple(args), kwargs), Tensor, read)
-        return replace_leaves(call.target(*args, **kwargs), Tensor, lambda real: real.to(META))
-
-
-def _grouped_product(a: Tensor, b: Tensor, call: Call) -> Tensor:
-    """torch's meta kernel takes only aligned bfloat16; the real ones take any float."""
-    if (a.dim() == 3 or b.dim() == 3) and a.shape[-1] != b.shape[-2]:
-        raise RuntimeError(f"cannot multiply {list(a.shape)} by {list(b.shape)} in groups")
-    groups = call["offs"].shape if a.dim() == b.dim() == 2 else a.shape[:1] if a.dim() == b.dim() else ()
-    return torch.empty(*groups, a.shape[-2], b.shape[-1], dtype=call["out_dtype"] or a.dtype, device=META)

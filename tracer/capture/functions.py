@@ -11,17 +11,22 @@ from torch.overrides import TorchFunctionMode
 from tracer.capture import private
 from tracer.capture.recorder import Recorder, raw_kernel_message
 from tracer.capture.records import replace_leaves
+from tracer.capture.sequences import pack, unpack
 from tracer.capture.tensors import META
 
 # Arguments whose values torch's C++ reads from host memory, by function name and place.
 _HOST_ARGUMENTS = {
-    torch._pack_padded_sequence: (1,),
-    torch._pad_packed_sequence: (1,),
     torch.tensor_split: (1,),
     Tensor.tensor_split: (1,),
     torch.ctc_loss: (2, 3),
     torch.nn.functional.ctc_loss: (2, 3),
 }
+_PACKING: dict[Any, Callable[..., Any]] = {torch._pack_padded_sequence: pack, torch._pad_packed_sequence: unpack}
+_VALUES_ONLY: dict[Any, Callable[[Tensor], Tensor]] = {
+    torch.linalg.svdvals: lambda matrix: torch.ops.aten._linalg_svd(matrix, False, False)[1],
+    torch.linalg.eigvalsh: lambda matrix: torch.ops.aten._linalg_eigh(matrix, "L", False)[0],
+}
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class OnMeta(TorchFunctionMode):
@@ -40,29 +45,36 @@ class OnMeta(TorchFunctionMode):
             (self._data_pointer, [Tensor.data_ptr]),
             (self._set_data, [Tensor.data.__set__]),  # type: ignore[attr-defined]
             (self._host_arguments, list(_HOST_ARGUMENTS)),
+            (self._packing, list(_PACKING)),
+            (self._values_only, list(_VALUES_ONLY)),
             (self._recurrent, [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]),
+            (self._cond, [torch.ops.higher_order.cond]),
+            (self._while_loop, [torch.ops.higher_order.while_loop]),
         ]
         self.handlers = {function: handler for handler, functions in groups for function in functions}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self.handlers.get(func)
+        for each in args:  # a real tensor is swapped before autograd links to it, or a device check sees it
+            if type(each) in _PLAIN_TENSORS and not each.is_meta and getattr(func, "__name__", "") != "__get__":
+                args = replace_leaves(args, Tensor, self._on_meta)
+                break
         if not kwargs:
             return func(*args) if handler is None else handler(func, *args)
         if kwargs.get("device") is not None:
             kwargs["device"] = META
         return func(*args, **kwargs) if handler is None else handler(func, *args, **kwargs)
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        """A tensor that is on meta, if it is not so already."""
-        return tensor if tensor.is_meta else tensor.view_as(tensor)
+    def _on_meta(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_meta else self._recorder.counterpart(tensor)
 
     def _to(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], str | int | torch.device):
             args = (META, *args[1:])
-        return func(self._own(tensor), *args, **kwargs)
+        return func(self._on_meta(tensor), *args, **kwargs)
 
     def _stay(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._own(tensor)
+        return self._on_meta(tensor)
 
     def _type(self, func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
@@ -73,7 +85,7 @@ class OnMeta(TorchFunctionMode):
 
     def _constant(self, func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(data, Tensor):
-            return func(self._own(data), *args, **kwargs)
+            return func(self._on_meta(data), *args, **kwargs)
         data = replace_leaves(data, Tensor, self._recorder.read)
         requires_grad = kwargs.pop("requires_grad", False)
         with private.unrecorded():  # made on meta it would lose its values
@@ -113,18 +125,31 @@ class OnMeta(TorchFunctionMode):
         return 0  # weights' addresses are compared to find ties and check alignment
 
     def _set_data(self, func: Any, tensor: Tensor, data: Tensor) -> None:
-        if self._recorder.tensors.find(tensor):  # else it is the user's own, which must not change
-            func(tensor, data)
-            self._recorder.tensors.bind(tensor, self._recorder.value_of(data))
+        func(tensor, data)
+        self._recorder.tensors.bind(tensor, self._recorder.value_of(data))
 
     def _host_arguments(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._with_values_at(_HOST_ARGUMENTS[func], func, args, kwargs)
+        read, places = self._recorder.read, _HOST_ARGUMENTS[func]
+        return func(*(read(x) if at in places and isinstance(x, Tensor) else x for at, x in enumerate(args)), **kwargs)
 
-    def _recurrent(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        is_packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
-        return self._with_values_at((1,) if is_packed else (), func, args, kwargs)
+    def _recurrent(self, func: Any, data: Tensor, second: Any, *args: Any) -> Any:
+        is_packed = isinstance(second, Tensor) and not second.is_floating_point()
+        return func(data, self._recorder.read(second) if is_packed else second, *args)
 
-    def _with_values_at(self, places: tuple[int, ...], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        read = self._recorder.read
-        args = [read(each) if place in places and isinstance(each, Tensor) else each for place, each in enumerate(args)]
-        return func(*args, **kwargs)
+    def _packing(self, func: Any, data: Tensor, counts: Tensor, *options: Any) -> Any:
+        return _PACKING[func](data, self._recorder.read(counts), *options)
+
+    def _values_only(self, func: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Under a dispatch mode torch computes the vectors too, which only a gradient needs."""
+        needs_vectors = torch.is_grad_enabled() and matrix.requires_grad
+        return func(matrix, *args, **kwargs) if needs_vectors else _VALUES_ONLY[func](matrix)
+
+    def _cond(self, func: Any, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+        with self:
+            return (if_true if condition else if_false)(*operands)
+
+    def _while_loop(self, func: Any, condition: Any, body: Any, carried: Any, fixed: Any) -> Any:
+        with self:
+            while condition(*carried, *fixed):
+                carried = body(*carried, *fixed)
+            return tuple(carried)

@@ -11,21 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import bias
+from torch.nn.attention import flex_attention as flex
 
+from tracer.capture import private
 from tracer.capture.fused import fused_attention
 from tracer.capture.records import INLINED
 from tracer.capture.redirect import redirected
 from tracer.capture.sites import Locator
 
-_FLEX = "torch.nn.attention.flex_attention"
-
 
 @contextmanager
 def attention_packages(locator: Locator) -> Iterator[None]:
     with ExitStack() as stack:
-        if flex := sys.modules.get(_FLEX):
-            stack.enter_context(redirected(flex.flex_attention, partial(_flex_attention, locator)))
-            stack.enter_context(redirected(flex.create_mask, partial(_inlined, locator)))
+        stack.enter_context(redirected(flex.flex_attention, partial(_flex_attention, locator)))
+        stack.enter_context(redirected(flex.create_mask, partial(_inlined, locator)))
+        stack.enter_context(redirected(bias.causal_upper_left, partial(_causal_bias, locator, False)))
+        stack.enter_context(redirected(bias.causal_lower_right, partial(_causal_bias, locator, True)))
         if "transformers.modeling_utils" in sys.modules:
             from transformers.integrations.flash_attention import flash_attention_forward
 
@@ -36,6 +38,11 @@ def attention_packages(locator: Locator) -> Iterator[None]:
 def _inlined(locator: Locator, function: Any, *args: Any, **kwargs: Any) -> Any:
     with locator.during(INLINED), torch.no_grad():
         return function(*args, **kwargs)
+
+
+def _causal_bias(locator: Locator, ends_aligned: bool, _: Any, queries: int, keys: int) -> Tensor:
+    with locator.during(INLINED):
+        return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if ends_aligned else 0)
 
 
 def _flex_attention(
@@ -56,13 +63,12 @@ def _flex_attention(
     mask = _inlined(locator, _flex_mask, (*query.shape[:3], key.shape[2]), score_mod, block_mask, query.dtype)
     out, log_sums = fused_attention(query, key, value, mask, scale=scale, skips_masked=block_mask is not None)
     if return_aux is not None:
-        return out, sys.modules[_FLEX].AuxOutput(*(log_sums if wanted else None for wanted in return_aux))
+        return out, flex.AuxOutput(*(log_sums if wanted else None for wanted in return_aux))
     return (out, log_sums) if return_lse else out
 
 
 def _flex_mask(shape: tuple[int, ...], score_mod: Any, block_mask: Any, dtype: torch.dtype) -> Tensor | None:
     """[batch, heads, queries, keys]: the modified scores where the mask allows a pair, else -inf."""
-    flex = sys.modules[_FLEX]
     allowed = None
     if block_mask is not None and block_mask.mask_mod is not flex.noop_mask:
         allowed = flex.create_mask(block_mask.mask_mod, *shape, device="meta")
@@ -71,9 +77,7 @@ def _flex_mask(shape: tuple[int, ...], score_mod: Any, block_mask: Any, dtype: t
         allowed = block_mask.to_dense().bool()[:, :, rows[:, None], columns]
     if score_mod is None:
         return allowed
-    with flex.TransformGetItemToIndex():
-        modify = flex._vmap_for_bhqkv(score_mod, prefix=(0,))
-        scores = modify(torch.zeros(shape, dtype=dtype), *map(torch.arange, shape))
+    scores = private.over_scores(score_mod, torch.zeros(shape, dtype=dtype))
     return scores if allowed is None else torch.where(allowed, scores, -torch.inf)
 
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -30,6 +32,16 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # no wrapper round each call: nothing is compiled during a trace
+
+
+def over_scores(function: Callable[..., Any], scores: torch.Tensor) -> torch.Tensor:
+    """A flex attention's score function, applied at every place of [batch, heads, queries, keys]."""
+    with TransformGetItemToIndex():
+        return _vmap_for_bhqkv(function, prefix=(0,))(scores, *map(torch.arange, scores.shape))
+
+
+def dispatches_itself(subclass: Any) -> bool:
+    return subclass is not torch.Tensor and subclass.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

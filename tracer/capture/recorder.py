@@ -14,6 +14,7 @@ from torch import Tensor, empty_strided
 from tracer.capture import calls, private
 from tracer.capture.calls import ALLOCATE, IN_PLACE, REBUILD, VIEW, Plan
 from tracer.capture.guesses import Guesses
+from tracer.capture.meta_kernels import depends_on_values, run_on_meta
 from tracer.capture.records import SETUP, UNWRITTEN, Call, Leaf, Op, TensorSpec, Value, replace_leaves
 from tracer.capture.run import Run
 from tracer.capture.sites import Locator
@@ -42,7 +43,6 @@ class Recorder(private.DispatchMode):
         self.refusal: TraceError | None = None  # kept in case the model catches it
         self.custom_operators: dict[str, Callable[..., Any]] = {}  # each stands in for an operator, by name
         self.foreign: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor and its stand-in
-        self._gradients_to_restore: list[tuple[Tensor, Tensor | None]] = []
         self.memoise = True
         self._kind_of = kind_of
         self._plans: dict[tuple[Any, ...], Plan] = {}  # by call
@@ -70,12 +70,10 @@ class Recorder(private.DispatchMode):
     def close(self) -> None:
         self.tensors.close()
         self.foreign.clear()
-        self.locator.boundary = self.locator.failed_in = None
-        for tensor, gradient in self._gradients_to_restore:
-            tensor.grad = gradient
+        self.locator.boundary = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(each is not Tensor for each in types):
+        if types and any(map(private.dispatches_itself, types)):
             return NotImplemented  # a subclass such as DTensor turns the call into plain ones first
         parts: list[Any] = [id(func)]
         inputs: list[Value] = []
@@ -127,7 +125,8 @@ class Recorder(private.DispatchMode):
         op = self.append(call, inputs)
         origin = 0 if call.is_view else self._origin(plan, op)
         for storage in {inputs[place].storage for place in call.mutated}:
-            storage.origin = storage.origin & ~UNWRITTEN | origin
+            if storage.leaf is None or storage.leaf.role != "parameter":  # an updated weight is still a weight alone
+                storage.origin = storage.origin & ~UNWRITTEN | origin
             storage.writes = storage.writes or []
             storage.writes.append(op)
         for place, (tensor, alias) in enumerate(zip(calls.tensors_in(result), plan.aliases, strict=True)):
@@ -143,10 +142,12 @@ class Recorder(private.DispatchMode):
                     storage.spec, storage.nbytes = spec, tensor.untyped_storage().nbytes()
         return op
 
+    def counterpart(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if it belongs to this recording, else what stands in for it."""
+        return tensor if self.tensors.find(tensor) else self._introduce(tensor)
+
     def value_of(self, tensor: Tensor) -> Value:
-        value = self.tensors.find(tensor)
-        if value is None:
-            value = self.tensors.find(self._introduce(tensor))
+        value = self.tensors.find(tensor) or self.tensors.find(self._introduce(tensor))
         assert value is not None
         return value
 
@@ -231,9 +232,7 @@ class Recorder(private.DispatchMode):
     def _with_strangers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _LIFT:  # torch.tensor(...): a constant
             return self._introduce(args[0], keep=False)
-        args, kwargs = replace_leaves(
-            (args, kwargs), Tensor, lambda tensor: tensor if self.tensors.find(tensor) else self._introduce(tensor)
-        )
+        args, kwargs = replace_leaves((args, kwargs), Tensor, self.counterpart)
         return self.__torch_dispatch__(func, (), args, kwargs)
 
     def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
@@ -243,9 +242,6 @@ class Recorder(private.DispatchMode):
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         leaf = Leaf("parameter" if is_parameter else "constant", "", trainable=is_parameter and tensor.requires_grad)
         with private.unrecorded():
-            if tensor.requires_grad and tensor.is_leaf:
-                self._gradients_to_restore.append((tensor, tensor.grad))
-                tensor.grad = None
             double = self.stand_in(tensor, leaf)
         if not keep:
             del self.foreign[id(tensor)]
@@ -264,7 +260,7 @@ class Recorder(private.DispatchMode):
         with private.without_function_modes():
             result = self._execute(call, args, kwargs)
             plan = calls.make_plan(call, calls.tensors_in((args, kwargs)), result, self.tensors, kind)
-        if self.memoise and not calls.depends_on_values(call):
+        if self.memoise and not depends_on_values(call):
             self._plans[key] = plan
         else:
             plan = self._outcomes.setdefault((key, call.outputs, plan.aliases), plan)
@@ -272,7 +268,7 @@ class Recorder(private.DispatchMode):
         return result
 
     def _execute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        return calls.run_on_meta(call, args, kwargs, self.read)
+        return run_on_meta(call, args, kwargs, self.read)
 
     def _decompose(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
         func = call.target

@@ -80,7 +80,7 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.module or 'the model'} ({self.source})"
+        return f"{self.module or 'The model'} ({self.source})"
 
     @property
     def source(self) -> str:

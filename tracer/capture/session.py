@@ -1,10 +1,9 @@
 """Everything that is switched on for the length of a trace, and switched off after it."""
 
 import gc
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from threading import RLock
 from typing import Any
 
@@ -17,7 +16,7 @@ from tracer.capture.functions import OnMeta
 from tracer.capture.packages import attention_packages
 from tracer.capture.recorder import Recorder, raw_kernel_message
 from tracer.capture.redirect import redirected
-from tracer.capture.sites import failing_line
+from tracer.capture.sites import failing_site
 from tracer.errors import TraceError
 
 ONE_AT_A_TIME = RLock()  # a trace borrows the user's module and redirects functions
@@ -40,14 +39,9 @@ def on_meta(recorder: Recorder, declarations: Iterable[Declaration]) -> Iterator
             yield
 
 
-@contextmanager
-def eagerly() -> Iterator[None]:
+def eagerly() -> AbstractContextManager[Any]:
     """Compiled code runs as the Python that it was compiled from."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
+    return torch.compiler.set_stance("force_eager")
 
 
 @contextmanager
@@ -73,9 +67,7 @@ def explained(recorder: Recorder, advice: str) -> Iterator[None]:
             raise recorder.refusal from None
         if isinstance(error, TraceError):
             raise
-        failed_in = recorder.locator.failed_in
-        module = failed_in[1] if failed_in and failed_in[0] is error else ""
-        where = f"{module or 'The model'} ({failing_line(error)})"
+        where = str(failing_site(error))
         if "data pointer" in str(error) or "triton" in type(error).__module__ or _passes_through(error, "triton"):
             raise TraceError(raw_kernel_message(f"{where} needs a tensor's memory")) from error
         cause = str(error).strip().partition("\n")[0].rstrip(".")

@@ -17,6 +17,7 @@ from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, SETUP,
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRACER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CHECKPOINT = torch.utils.checkpoint.__file__
+_FAILED_IN = "_tracer_module"
 _ENGINE = private.run_backward.__code__
 
 
@@ -38,7 +39,6 @@ class Locator:
         self.differentiating = False  # whether autograd may run
         self.boundary: FrameType | None = None  # the frame that started the run; source lines lie below it
         self.owner_of: Callable[[torch.Tensor], str] = lambda _: ""
-        self.failed_in: tuple[BaseException, str] | None = None  # the last exception and its innermost module
         self._sites: dict[tuple[str, str, str, int], Site] = {}
         self._causes: dict[int, Op] = {}
         self._numbered = 0
@@ -117,8 +117,7 @@ class Scoped:
         try:
             return self.__wrapped__(*args, **kwargs)
         except Exception as error:
-            if locator.failed_in is None or locator.failed_in[0] is not error:
-                locator.failed_in = (error, self._path)
+            vars(error).setdefault(_FAILED_IN, self._path)
             raise
         finally:
             locator.module = outer
@@ -127,12 +126,12 @@ class Scoped:
         return getattr(self.__wrapped__, name)
 
 
-def failing_line(error: BaseException) -> str:
-    """The innermost line of the model's own code that an exception passed through."""
+def failing_site(error: BaseException) -> Site:
+    """The innermost module, and line of the model's own code, that an exception passed through."""
     lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     own = [each for each in lines if not _is_library[each[0]] and not each[0].endswith("contextlib.py")]
     file, line = (own or [each for each in lines if each[0].startswith(_TORCH)] or lines)[-1]
-    return Site("", "", file, line).source
+    return Site(vars(error).get(_FAILED_IN, ""), FORWARD, file, line)
 
 
 def inside_checkpoint() -> bool:

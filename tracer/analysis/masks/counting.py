@@ -66,7 +66,7 @@ def _guesses(unknowns: list[Unknown]) -> Iterator[Tables]:
 
 
 def _fingerprint(table: Tensor) -> Any:
-    return table.contiguous().view(-1).view(torch.uint8).numpy().tobytes() if 1 in table.shape else table.data_ptr()
+    return table.double().numpy().tobytes() if 1 in table.shape else table.data_ptr()
 
 
 def _table(leaf: Stored | Coordinate, index: Sizes, queries: int, keys: int, evaluator: Evaluator) -> Tensor:

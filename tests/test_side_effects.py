@@ -1,0 +1,128 @@
+"""The user's model, and the process, come back as they went in."""
+
+import copy
+import gc
+import random
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import tracer
+from tests.support import Function, meta
+
+
+class Restless(nn.Module):
+    """It changes all that it can reach."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop, self.layer = nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, 4)
+        self.table, self.calls, self.history = None, 0, []
+        self.memo = SimpleNamespace(total=torch.zeros(4), seen={})
+
+    def forward(self, x, fail=False):
+        if self.table is None:
+            self.table = torch.arange(4.0, device=x.device)
+            self.register_buffer("late", torch.ones(4, device=x.device))
+            self.layer.register_forward_hook(lambda _, args, out: out * 2)
+        self.calls += 1
+        self.history.append(x.detach())
+        self.memo.total += x.detach().sum(0)
+        self.memo.seen[self.calls] = random.random()
+        self.layer.weight.data = self.layer.weight.data * 0.9
+        if fail:
+            raise ValueError("no")
+        return self.layer(self.drop(self.norm(x))) + self.table + self.late + self.memo.total + self.memo.seen[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "train", "recompute": True}, {"dtype": "bfloat16"}, {"fail": True}])
+def test_the_model_then_runs_as_if_never_traced(options):
+    model, x = Restless(), torch.randn(3, 4)
+    model.drop.eval()
+    model.layer.bias.grad = torch.ones(4)
+    twin, members = copy.deepcopy(model), [*model.parameters(), *model.buffers()]
+    torch.manual_seed(0)
+    random.seed(0)
+    states = torch.get_rng_state(), random.getstate()
+    if "fail" in options:
+        with pytest.raises(tracer.TraceError, match="ValueError: no"):
+            tracer.trace(model, inputs=(x, True))
+    else:
+        tracer.trace(model, inputs=x, **options)
+    assert torch.equal(torch.get_rng_state(), states[0])
+    assert random.getstate() == states[1]
+    assert all(now is then for now, then in zip([*model.parameters(), *model.buffers()], members, strict=True))
+    assert [(m.training, vars(m).keys()) for m in model.modules()] == [
+        (m.training, vars(m).keys()) for m in twin.modules()
+    ]
+    assert model.layer.weight.grad is None
+    assert torch.equal(model.layer.bias.grad, torch.ones(4))
+    result = model(x)
+    random.seed(0)
+    assert torch.equal(result, twin(x))
+    assert (model.calls, len(model.history)) == (1, 1)
+
+
+def test_inputs_and_tensors_in_closures_are_untouched():
+    scale, x, cache = torch.ones(4, requires_grad=True), torch.ones(3, 4, requires_grad=True), [torch.zeros(4)]
+
+    def forward(_, x, cache):
+        cache[0].add_(1)
+        cache.append(x)
+        return x * scale
+
+    tracer.trace(Function(forward), inputs=(x, cache), mode="train")
+    assert (scale.grad, x.grad, len(cache), cache[0].sum()) == (None, None, 1, 0)
+
+
+def products_of_meta_attention():
+    with FlopCounterMode(display=False) as counter:
+        F.scaled_dot_product_attention(*[meta(1, 2, 8, 4)] * 3)
+    return {str(op) for op in counter.get_flop_counts()["Global"]}
+
+
+def test_other_threads_and_later_code_see_plain_torch():
+    seen = []
+
+    def elsewhere():
+        with torch.autocast("cpu"):
+            product = torch.ones(2, 2) @ torch.ones(2, 2)
+        seen.append((products_of_meta_attention(), product.dtype, product.sum().item()))
+
+    def forward(_, x):
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+        return x
+
+    assert tracer.trace(Function(forward), inputs=meta(2), autocast="float16").flops == 0
+    elsewhere()
+    assert seen == [({"aten.bmm"}, torch.bfloat16, 8)] * 2
+    assert gc.isenabled()
+
+
+def test_threads_may_trace_one_model():
+    model, results = nn.Linear(4, 6, bias=False), {}
+
+    def work(rows):
+        results[rows] = tracer.trace(model, inputs=meta(rows, 4), mode="train").matmul_flops
+
+    threads = [threading.Thread(target=work, args=(rows,)) for rows in range(1, 7)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {rows: 2 * 2 * rows * 4 * 6 for rows in range(1, 7)}
+
+
+@pytest.mark.parametrize("outer", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_do_not_leak_in(outer):
+    model = nn.Linear(4, 6, bias=False)
+    with outer():
+        t = tracer.trace(model, inputs=meta(3, 4), mode="train", optimizer=None)
+    assert t.by("op")["mm"].bytes == 2 * 4 * (3 * 4 + 4 * 6 + 3 * 6)
