@@ -1,9 +1,10 @@
 """`tracer.scaling`: what a model costs as an exact function of its sequence length."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -70,13 +71,18 @@ class Scaling(Printable):
         """`retrace` traces the step at a length. `module` tells its trained length, and where to look for windows."""
         self._retrace = retrace
         self._setup: Setup
+        self._lengths_taken: set[int] = set()
         self._sizes = set() if module is None else _sizes_in(module)
         self.trained_length = None if module is None else trained_length(module)
         with progress("Tracing at several lengths"):
             self._curve = Curve(self._ledger_at, self._sizes)
 
+        if len(self._lengths_taken) == 1 < len(self._curve.samples):
+            raise TraceError(f"The inputs of {self._setup.name} have no sequence length to vary. Use tracer.trace.")
+
     def _ledger_at(self, seq_len: int) -> Ledger:
         ledger = self._retrace(seq_len).ledger
+        self._lengths_taken.add(ledger.setup.seq_len)
         self._setup = ledger.setup
         return ledger
 
@@ -109,8 +115,14 @@ class Scaling(Printable):
             f"{_span(piece)}:" + "".join(f"\n  {name} = {text}" for name, text in _equations(piece))
             if piece.formula
             else f"{_span(piece)}: {_TRACED}"
-            for piece in self._curve.pieces
+            for piece in self._pieces()
         )
+
+    def _pieces(self) -> Iterator[Piece]:
+        """The curve's pieces, with neighbours that have no formula joined."""
+        for formula, group in groupby(self._curve.pieces, key=lambda piece: piece.formula):
+            spans = [piece.lengths for piece in group]
+            yield Piece(range(spans[0].start, spans[-1].stop), formula)
 
     @cached_property
     def crossover(self) -> int | None:
@@ -215,7 +227,7 @@ class Scaling(Printable):
             Facts(facts),
             table,
         ]
-        for piece in self._curve.pieces:
+        for piece in self._pieces():
             blocks += [Title(f"For {_span(piece)}"), Facts(_equations(piece) or [("flops", _TRACED)])]
         return Document(blocks)
 

@@ -18,7 +18,8 @@ from tracer.errors import TraceError
 from tracer.limits import MAX_SEQ_LEN
 
 # Neighbours, round lengths and odd ones, with every remainder by 2 to 7, so that padding and paths for multiples show.
-LADDER = (1, 2, 3, 64, 349, 2048, 10_080, 46_751, 131_072, 600_011, 2**21, 2**23 - 15)
+SHORT_RUNGS = (1, 2, 3, 64, 349)
+LONG_RUNGS = (2048, 10_080, 46_751, 131_072, 600_011, 2**21, 2**23 - 15)
 FIRST_HORIZON = 131_072
 LOOP_OPERATORS = 200_000  # a model that loops over time is traced unasked only until its loops add this many
 TRACES_PER_PIECE = 5
@@ -77,14 +78,14 @@ class Curve:
     def __init__(self, trace: Callable[[int], Ledger], hints: Iterable[int] = ()) -> None:
         """`hints` are lengths at which something may change. They only shorten the search."""
         self._trace = trace
-        self._hints = sorted({hint + step for hint in hints for step in (-1, 0, 1)})
+        self._hints = set(hints)
         self._operators: dict[int, int] = {}
         self.samples: dict[int, Sample] = {}
         self.errors: dict[int, TraceError] = {}
         self.pieces: list[Piece] = []
         self.horizon = self._climb()
         if not self.samples:
-            raise self.errors[LADDER[3]]
+            raise self.errors[SHORT_RUNGS[-1]]
         self._cover()
 
     @property
@@ -114,7 +115,7 @@ class Curve:
     def extend(self, length: int) -> None:
         """Check the formulas up to `length` at least. Doubling keeps a rising sweep to few traces."""
         horizon = min(max(length, 2 * self.horizon), MAX_SEQ_LEN)
-        for rung in (*LADDER, horizon):
+        for rung in (*LONG_RUNGS, horizon):
             if self.horizon < rung <= horizon:
                 self._probe(rung)
         self.horizon = horizon
@@ -190,14 +191,15 @@ class Curve:
 
     def _climb(self) -> int:
         """Trace the ladder for as long as that is cheap, and return the last rung."""
-        top = 0
-        for rung in LADDER:
-            if top in self._operators:
-                looped = self._operators[top] - min(self._operators.values())
-                if top >= LADDER[3] and looped * rung > LOOP_OPERATORS * top:
-                    break
-            if rung <= FIRST_HORIZON:
-                self._probe(top := rung)
+        for rung in SHORT_RUNGS:
+            self._probe(rung)
+        below, top = SHORT_RUNGS[-2:]
+        for rung in LONG_RUNGS:
+            looped = self._operators.get(top, 0) - self._operators.get(below, 0)
+            if rung > FIRST_HORIZON or looped * rung > LOOP_OPERATORS * top:
+                break
+            self._probe(rung)
+            below, top = top, rung
         return top
 
     def _probed(self, start: int) -> list[int]:
@@ -205,7 +207,7 @@ class Curve:
 
     def _between(self, low: int, high: int) -> int:
         """The next length to try in a bisection."""
-        hints = [hint for hint in self._hints if low < hint < high]
+        hints = sorted(near for hint in self._hints for near in (hint - 1, hint, hint + 1) if low < near < high)
         return hints[len(hints) // 2] if hints else (low + high) // 2
 
     def _shortest(self) -> int:
@@ -221,10 +223,8 @@ class Curve:
             traceable = self._probe(start)
             if not traceable and start > max(self.samples):
                 break
-            if not traceable or len(pieces) > MAX_PIECES:
-                while pieces and not pieces[-1].formula:
-                    start = pieces.pop().lengths.start
-                pieces.append(Piece(range(start, self.horizon + 1), None))
+            if not traceable or len(pieces) > MAX_PIECES:  # so irregular that the formulas so far may be chance
+                pieces = [Piece(range(pieces[0].lengths.start, self.horizon + 1), None)]
             else:
                 pieces.append(self._grown_back(self._piece_from(start, pieces[-1]), pieces))
         self.pieces = [self._with_traffic_checked(piece) for piece in pieces]
@@ -255,7 +255,7 @@ class Curve:
         end, size = previous.lengths[-1], len(previous.lengths)
         if previous.formula and previous.formula.chunks:
             yield previous.formula.chunks
-        yield Chunks(end, 0)
+        yield Chunks(end + 1 if end + 1 in self._hints else end, 0)  # a mask may set in just before the second chunk
         yield Chunks(size, end % size)
         if not previous.formula:
             yield from SMALL_CHUNKS

@@ -94,8 +94,14 @@ class Estimate:
     @property
     def intensity(self) -> float:
         """The step's FLOPs per byte that no fusion avoids."""
+        return self.ledger.total.flops / self._min_bytes if self._min_bytes else 0.0
+
+    @cached_property
+    def _min_bytes(self) -> float:
+        """Of one replica. Replicas that share the optimizer's state share its traffic too."""
         min_bytes = self.ledger.footprint.min_bytes
-        return self.ledger.total.flops / min_bytes if min_bytes else 0.0
+        update = min(sum(row.cost.bytes for row in self.ledger.rows if row.kernel.phase == "optimizer"), min_bytes)
+        return min_bytes - update * (1 - 1 / self._ideal_split)
 
     @cached_property
     def compute_seconds(self) -> float:
@@ -106,7 +112,7 @@ class Estimate:
     @property
     def memory_seconds(self) -> float:
         """`min_bytes` at full bandwidth."""
-        return self.ledger.footprint.min_bytes / self.device.bandwidth / self._split
+        return self._min_bytes / self.device.bandwidth / self._split
 
     @property
     def bound(self) -> str:

@@ -1,16 +1,15 @@
 """The time of a whole step: its kernels, the host that launches them, and its collectives."""
 
 from collections import Counter, defaultdict
+from math import inf
 from typing import NamedTuple
 
-from tracer.analysis.ledger import Kernel, Row, Transfer
+from tracer.analysis.ledger import Heads, Kernel, Row, Transfer
 from tracer.hardware.collectives import exposed_seconds
 from tracer.hardware.devices import Device, precision_of
+from tracer.hardware.eager import eager_constants, unaligned_rates
 from tracer.hardware.kernels import MICROSECOND, is_product, kernel_seconds
 
-# What eager PyTorch spends on the host for each operator, the model's own Python included.
-LAUNCH_US = 10.0
-VIEW_US = 3.0
 MINOR_SHARE = 0.01  # of a step's FLOPs: products below it may run in a dtype whose peak is unknown
 
 
@@ -62,26 +61,46 @@ def schedule(rows: list[Row], peaks: Peaks, splits: dict[str, int], grad_accum: 
     phases: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         phases[row.kernel.phase].append(row)
+    unaligned = unaligned_rates(_calls(rows)) if eager else {}  # a compiler pads them
 
     priced: list[Priced] = []
     kernels = launches = communication = 0.0
     for phase, members in phases.items():
         split, calls = splits[phase], _calls(members)
-        local = [kernel for kernel in calls if not isinstance(kernel.geometry, Transfer)]
         peak = {kernel: peaks.of(kernel) for kernel in calls}
-        once = {k: kernel_seconds(k, peak[k], device.bandwidth, device.calibration, split) for k in local}
-        busy = sum(once[kernel] * calls[kernel] for kernel in local)
+        once = {
+            kernel: _run_seconds(kernel, peak[kernel], unaligned.get(kernel, inf), device, split, eager)
+            for kernel in calls
+            if not isinstance(kernel.geometry, Transfer)
+        }
+        busy = sum(seconds * calls[kernel] for kernel, seconds in once.items())
         exposed = exposed_seconds(members, busy, grad_accum, device)
         waiting = sum(exposed.values())
         if eager:  # the host runs ahead of the device, so the slower of the two sets the pace
-            host = sum((VIEW_US if once.get(kernel) == 0 else LAUNCH_US) * n for kernel, n in calls.items())
-            launches += max(host * MICROSECOND - busy - waiting, 0)
+            launched = sum(count for kernel, count in calls.items() if once.get(kernel) != 0)
+            launches += max((launched - 1) * _launch_seconds(phase) - busy - waiting, 0)
         kernels += busy
         communication += waiting
         for row in members:
             compute = row.kernel.cost.hardware_flops * row.calls / peak[row.kernel] / split
             priced.append(Priced(row, split, compute, exposed[row] if row in exposed else once[row.kernel] * row.calls))
     return Schedule(priced, kernels, launches, communication)
+
+
+def _run_seconds(kernel: Kernel, peak: float, ceiling: float, device: Device, split: int, eager: bool) -> float:
+    """One run of a kernel that reaches no more than `ceiling` FLOP/s."""
+    constants, bandwidth = eager_constants(), device.bandwidth
+    peak = min(peak, ceiling / device.calibration.gemm.compute)
+    if isinstance(kernel.geometry, Heads) and kernel.op.endswith("backward"):
+        peak /= constants.attention_backward_slowdown
+    if eager and not is_product(kernel):
+        bandwidth /= constants.vector_slowdown
+    return kernel_seconds(kernel, peak, bandwidth, device.calibration, split)
+
+
+def _launch_seconds(phase: str) -> float:
+    constants = eager_constants()
+    return (constants.backward_launch_us if phase == "backward" else constants.forward_launch_us) * MICROSECOND
 
 
 def _calls(rows: list[Row]) -> Counter[Kernel]:
