@@ -6,6 +6,8 @@ import pytest
 from report_ledgers import HOSTILE_NAMES, toy
 
 import tracer
+from models.llama import Llama, LlamaConfig
+from tracer import length_chart
 from tracer.report import units
 from tracer.report.escape import for_terminal
 from tracer.report.page.tree import module_tree
@@ -127,6 +129,20 @@ def test_names_stay_text(open_page):
 def test_a_trace_of_one_length_says_why_it_has_no_curve(open_page):
     page = open_page(toy().to_page())
     assert "holds one length" in page.text_content("main") and page.is_hidden("#length")
+
+
+def test_the_curve_keeps_to_its_allowance_of_tracing(monkeypatch):
+    trace, lengths = tracer.trace(model := Llama(LlamaConfig(layers=1, vocab_size=8)), 16), []
+    monkeypatch.setattr(length_chart, "MAX_OPERATORS", 5 * sum(row.calls for row in trace.ledger.rows))
+    curve = length_chart.length_curve(trace.ledger, lambda n: lengths.append(n) or tracer.trace(model, n))
+    assert 2 <= len(lengths) <= 6 and "traced lengths" in curve.caption
+    assert [point["seq_len"] for point in curve.points] == sorted(lengths)
+
+
+def test_a_model_that_has_changed_gets_no_curve():
+    trace = tracer.trace(model := Llama(LlamaConfig(layers=2, vocab_size=8)), 16)
+    del model.layers[1]
+    assert "The model has changed since this trace" in trace.to_page()
 
 
 def test_the_icicle_adds_up():

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from tracer.hardware.devices import Device
     from tracer.report.estimates import EstimateReport
-    from tracer.report.page.report import LengthCurve
 
 T = TypeVar("T")
 
@@ -172,33 +171,11 @@ class Trace(Printable):
 
         `questions` are `tokens`, `mfu` and `step_seconds`, as in a printed estimate.
         """
+        from tracer.length_chart import length_curve
         from tracer.report.page.report import DEFAULT_DEVICE, report_page
 
         estimate = self.on(device or DEFAULT_DEVICE, devices, tuned)
-        return report_page(estimate, estimate.document(**questions), self._length_curve())
-
-    def _length_curve(self) -> "LengthCurve":
-        from tracer.report.page.report import LengthCurve
-
-        if self._retrace is None:
-            known = f" Attention matches the weights at {self.crossover:,} tokens." if self.crossover else ""
-            return LengthCurve(
-                "This trace holds one length: it was loaded, recorded or given its inputs, or its model takes no "
-                f"seq_len. The chart needs a trace that was made with a seq_len.{known}"
-            )
-        from tracer.length_scaling import Scaling
-
-        try:
-            law = Scaling(self._retrace)
-            if law.at(self.seq_len).flops != self.flops:
-                return LengthCurve("The model has changed since this trace. For the chart, trace it again.")
-            crossover = law.to_dict()["crossover"]
-            points = tuple(point._asdict() for point in law.points())
-        except TraceError as error:
-            return LengthCurve(f"Other lengths could not be traced: {error}")
-        where = f" Attention matches the weights at {crossover:,} tokens." if crossover else ""
-        end = f" Tracing ends at {law.max_length:,} tokens." if law.max_length else ""
-        return LengthCurve(f"FLOPs per token.{where}{end}", points, crossover)
+        return report_page(estimate, estimate.document(**questions), length_curve(self.ledger, self._retrace))
 
     def save(self, path: str | PathLike[str], *, device: "str | Device | None" = None) -> None:
         """Write `.json`, `.html`, `.csv`, `.md` or `.tex`, by suffix. `tracer.load` reads the JSON back.

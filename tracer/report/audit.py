@@ -5,7 +5,7 @@ from tracer.report import units
 from tracer.report.display import Column, Record, ScreenTable, Table, Tabular
 
 REASONS = {
-    "embedding": "a table lookup multiplies nothing",
+    "embedding": "lookups multiply nothing, unless tied to the head",
     "attention": "scores and weighted values, which have no weights",
     "norm": "their arithmetic, less the rule's share",
     "elementwise": "activations, residuals, biases and the like",

@@ -6,6 +6,7 @@ Subclass `Printable` and list your `blocks()`; subclass `Tabular` and give your 
 import csv
 import html
 import io
+import re
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,14 +18,15 @@ from tabulate import tabulate
 from tracer.report.escape import for_latex, for_markdown, for_spreadsheet, for_terminal
 
 WIDTH = 100
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=\w{0,2}(B|FLOP)\b)")
 Record: TypeAlias = dict[str, Any]
 Block: TypeAlias = "Title | Paragraph | Facts | Table"
 
 
 def wrap(text: str, first: str = "", rest: str = "") -> str:
-    return textwrap.fill(
-        for_terminal(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
-    )
+    glued = _BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", for_terminal(text))
+    lines = textwrap.fill(glued, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+    return lines.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _for_html(text: str) -> str:

@@ -47,7 +47,8 @@ def title(setup: Setup) -> str:
     if setup.mode == "decode":
         return f"{setup.name}: decode step at a context of {units.plural(setup.seq_len, 'token')}, {batch}"
     step = "training step" if setup.mode == "train" else "forward pass"
-    return f"{setup.name}: {step} over {units.plural(setup.seq_len, 'token')}, {batch}"
+    length = f" over {setup.seq_len:,} tokens" if setup.seq_len > 1 else ""  # an image counts as one token
+    return f"{setup.name}: {step}{length}, {batch}"
 
 
 def facts(ledger: Ledger, limit: int | None = None) -> list[Fact]:
