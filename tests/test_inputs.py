@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tracer.errors import TraceError
-from tracer.sources.inputs import default_inputs, given_inputs, trained_length
+from tracer.sources.inputs import MissingLength, default_inputs, given_inputs, trained_length
 
 B, T, D, V = 2, 7, 8, 50
 SMALL = {"hidden_size": D, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -180,6 +180,13 @@ class Pair(nn.Module):
 def test_shapes_that_cannot_be_known_are_asked_for(model, seq_len, cause):
     with pytest.raises(TraceError, match=cause):
         inputs_for(model, seq_len)
+
+
+def test_a_missing_length_comes_with_one_that_the_model_takes():
+    for model, fitting in ((llama(max_position_embeddings=514), 512), (LastPosition(), 4), (Pair(), 4096)):
+        with pytest.raises(MissingLength) as caught:
+            inputs_for(model, None)
+        assert caught.value.suggested == fitting
 
 
 def test_an_exported_program_keeps_its_fixed_sizes_and_takes_dynamic_ones():

@@ -9,9 +9,10 @@ from torch import nn
 
 from tracer.errors import TraceError
 from tracer.sources.graph_inputs import check_fixed_sizes, graph_arguments, recorded_examples
+from tracer.sources.lengths import MissingLength, length_notes, trained_length
 from tracer.sources.plain_inputs import SIGNAL_LAYERS, first_layer, is_time_first, plain_inputs
 from tracer.sources.quiet import quiet
-from tracer.sources.samples import Inputs, MissingLength, Wanted
+from tracer.sources.samples import Inputs, Wanted
 from tracer.sources.wrappers import parameters_of, unwrapped
 
 __all__ = ["Inputs", "MissingLength", "default_inputs", "given_inputs", "length_notes", "trained_length"]
@@ -84,25 +85,3 @@ def _batch_and_length(name: str, x: torch.Tensor, model: nn.Module | None) -> tu
 
 def _is_transformers(model: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
-
-
-def trained_length(module: nn.Module) -> int | None:
-    """The longest context that the model's config claims, or None."""
-    model = unwrapped(module)
-    config = getattr(model, "config", None)
-    config = getattr(config, "text_config", None) or config
-    length = getattr(config, "max_position_embeddings", None)
-    if not isinstance(length, int) or length < 1:
-        return None
-    rotary = getattr(config, "rope_parameters", None)
-    if isinstance(rotary, dict) and rotary.get("rope_type") == "yarn":  # often added without raising the maximum
-        return max(length, int(rotary.get("original_max_position_embeddings", 0) * (rotary.get("factor") or 1)))
-    return length
-
-
-def length_notes(module: nn.Module, seq_len: int | None) -> list[str]:
-    """A note, if `seq_len` is past the model's trained length."""
-    limit = trained_length(module)
-    if seq_len is None or limit is None or seq_len <= limit:
-        return []
-    return [f"{seq_len:,} tokens is past the model's trained length of {limit:,}; the cost is counted all the same."]

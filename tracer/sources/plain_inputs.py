@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracer.sources.lengths import POSITION_TABLE
 from tracer.sources.quiet import quiet
 from tracer.sources.samples import Inputs, Wanted, ask_for_inputs, image_sides
 from tracer.sources.wrappers import parameters_of, required_by
 
 _LABELS = ("labels", "targets", "target")
 _TOKENS = re.compile(r"idx|(\w+_)?ids|tokens?")
-_POSITIONS = re.compile(r"(^|[._])(wpe|pe|pos|rel|time|segment|token_type)")
+_SIDE_TABLE = re.compile(rf"{POSITION_TABLE.pattern}|(^|[._])(rel|time|segment|token_type)")  # not for the input
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 _TWO_SEQUENCES = (nn.MultiheadAttention, nn.Transformer, nn.TransformerDecoder, nn.TransformerDecoderLayer)
 _SPATIAL = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
@@ -44,7 +45,7 @@ def first_layer(model: nn.Module) -> nn.Module | None:
     layers = []
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            layers += [] if _POSITIONS.search(name) else [layer]
+            layers += [] if _SIDE_TABLE.search(name) else [layer]
         elif isinstance(layer, (*_SPATIAL, *SIGNAL_LAYERS)) or _width(layer):
             layers.append(layer)
     if _TOKENS.fullmatch(next(iter(parameters_of(model)), "")):
@@ -62,9 +63,8 @@ def _width(layer: nn.Module) -> int | None:
             return layer.input_size
         case nn.MultiheadAttention():
             return layer.embed_dim
-    weight = layer._parameters.get("weight")
-    is_norm = type(layer).__name__.endswith(("RMSNorm", "LayerNorm")) and weight is not None and weight.ndim == 1
-    return len(weight) if is_norm and weight is not None else None
+    weight = getattr(layer, "weight", None) if type(layer).__name__.endswith(("RMSNorm", "LayerNorm")) else None
+    return len(weight) if weight is not None and weight.ndim == 1 else None
 
 
 def _takes_rows(model: nn.Module, wanted: Wanted) -> bool:

@@ -8,10 +8,7 @@ import torch
 from torch import nn
 
 from tracer.errors import TraceError
-
-
-class MissingLength(TraceError):
-    """The model takes a sequence, and no length was given."""
+from tracer.sources.lengths import missing_length
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,7 @@ class Wanted:
     def length(self, model: nn.Module) -> int:
         """`seq_len`, for a model that cannot do without one."""
         if self.seq_len is None:
-            raise MissingLength(
-                f"{type(model).__name__} takes a sequence, so its cost depends on the length. "
-                "Pass seq_len (--seq-len), such as 1024, or inputs=."
-            )
+            raise missing_length(model)
         return self.seq_len
 
     def floats(self, *shape: int) -> torch.Tensor:

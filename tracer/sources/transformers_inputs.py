@@ -21,8 +21,10 @@ _LANGUAGE_HEAD = re.compile(r"CausalLM|MaskedLM|LMHead|ConditionalGeneration")
 def transformers_inputs(model: Any, wanted: Wanted) -> Inputs:
     """Text, pixels or audio; tokens for the decoder if there is one; and in training the labels of the head."""
     parameters, kind = parameters_of(model), _main_input(model)
-    decodes = "decoder_input_ids" in parameters
-    reads_text = kind == "input_ids" or ("input_ids" in parameters and not decodes)
+    if "ForMultipleChoice" in type(model).__name__:
+        ask_for_inputs(model, "the number of choices is not in its config", "{'input_ids': [batch, choices, length]}")
+    decodes = "decoder_input_ids" in parameters and not field_value(model.config, "use_decoder_only_language_model")
+    reads_text = "input_ids" in (kind, *required_by(model)) or ("input_ids" in parameters and not decodes)
     notes: list[str] = []
     seq_len = _text_length(model, reads_text, wanted, notes) if decodes or reads_text else None
 
@@ -47,7 +49,7 @@ def transformers_inputs(model: Any, wanted: Wanted) -> Inputs:
     if model.main_input_name == "inputs":
         kwargs["inputs"] = kwargs.pop(kind)
     if missing := [name for name in required_by(model) if name not in kwargs]:
-        ask_for_inputs(model, f"forward also needs {', '.join(missing)}", "a dict of its arguments")
+        ask_for_inputs(model, f"forward also needs {', '.join(missing)}", f"{{{missing[0]!r}: ..., ...}}")
     return Inputs((), kwargs | labels, seq_len, next(iter(labels), None), notes, {}, wanted.batch_size)
 
 
@@ -94,7 +96,7 @@ def _vocabulary(model: Any, name: str) -> int:
         sizes.append(reader.get_input_embeddings().num_embeddings)
     if any(sizes):
         return min(filter(None, sizes))
-    ask_for_inputs(model, "its config gives no vocabulary", "a dict of its arguments")
+    ask_for_inputs(model, "its config gives no vocabulary", f"{{{name!r}: ...}}")
 
 
 def _special_ids(config: Any) -> Iterator[int]:
