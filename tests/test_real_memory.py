@@ -7,14 +7,14 @@ from functools import partial
 
 import pytest
 import torch
-from oracle import LiveBytes
-from shrunken import shrunken
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tracer
 from models.gpt import GPT, GPTConfig
 from models.llama import Llama, LlamaConfig
+from tests.oracle import LiveBytes
+from tests.shrunken import shrunken
 
 BATCH, LENGTH, LAYERS = 4, 96, 4
 NO_DROPOUT = {

@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import Products
-from shrunken import ARCHITECTURES, shrunken
 from torch import nn
 
 import tracer
 from models.gpt import GPT, GPTConfig
 from models.llama import Llama, LlamaConfig
 from models.moe import MoE
+from tests.oracle import Products
+from tests.shrunken import ARCHITECTURES, shrunken
 
 
 def all_products(t):
@@ -64,6 +64,13 @@ SMALL = LlamaConfig(vocab_size=50, layers=2, heads=4, kv_heads=2, width=16, mlp_
 @pytest.mark.parametrize("kind", [Llama, MoE])
 def test_reference_models(kind, mode):
     assert_matches_a_real_run(kind(SMALL), {"tokens": torch.randint(50, (2, 9))}, mode, torch.sum)
+
+
+def test_autocast_reconciles_float32_queries_with_bfloat16_values():
+    model, tokens = Llama(SMALL), torch.randint(50, (2, 9))
+    with Products() as real, torch.autocast("cpu", torch.bfloat16):
+        model(tokens)
+    assert all_products(tracer.trace(model, inputs=tokens, autocast=torch.bfloat16)) == real.flops
 
 
 @pytest.mark.parametrize("mode", ["forward", "train"])

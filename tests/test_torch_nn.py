@@ -11,19 +11,7 @@ from torch import nn
 
 import tracer
 from models.llama import RMSNorm
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def floats(*shape, grad=False):
-    return torch.empty(shape, device="meta", requires_grad=grad)
+from tests.support import Function, meta, trace_function
 
 
 def indices(*values):
@@ -31,7 +19,9 @@ def indices(*values):
 
 
 def run(model, *inputs, **options):
-    return tracer.trace(model if isinstance(model, nn.Module) else Function(model), inputs=inputs, **options)
+    if isinstance(model, nn.Module):
+        return tracer.trace(model, inputs=inputs, **options)
+    return trace_function(model, *inputs, **options)
 
 
 def train(model, *inputs):
@@ -50,7 +40,7 @@ sizes = st.integers(1, 9)
 
 @given(sizes, sizes, sizes, st.booleans())
 def test_linear(m, k, n, bias):
-    t = run(nn.Linear(k, n, bias=bias), floats(m, k))
+    t = run(nn.Linear(k, n, bias=bias), meta(m, k))
     assert (t.matmul_flops, t.exact_matmul_flops) == (2 * m * n * k, m * n * (2 * k - 1))
     assert t.vector_flops == bias * m * n
     assert (t.bytes_read, t.bytes_written) == (4 * (m * k + k * n + bias * n), 4 * m * n)
@@ -73,25 +63,25 @@ def test_linear(m, k, n, bias):
     ],
 )
 def test_other_products(function, shapes, flops):
-    t = run(function, *(floats(*shape) for shape in shapes))
+    t = run(function, *(meta(*shape) for shape in shapes))
     assert t.by("kind")["matmul"].matmul_flops == t.matmul_flops == flops
     assert 0 <= t.exact_matmul_flops <= flops
 
 
 def test_an_addend_scaled_by_zero_is_not_read():
-    t = run(lambda c, a, b: torch.addmm(c, a, b, beta=0, alpha=0.5), floats(3, 7), floats(3, 5), floats(5, 7))
+    t = run(lambda c, a, b: torch.addmm(c, a, b, beta=0, alpha=0.5), meta(3, 7), meta(3, 5), meta(5, 7))
     assert (t.vector_flops, t.bytes_read) == (3 * 7, 4 * (3 * 5 + 5 * 7))
 
 
 def test_bilinear_contracts_one_input_and_then_the_other():
     rows, a, b, out = 2, 3, 5, 7
-    t = run(nn.Bilinear(a, b, out), floats(rows, a), floats(rows, b))
+    t = run(nn.Bilinear(a, b, out), meta(rows, a), meta(rows, b))
     assert t.matmul_flops == 2 * rows * out * (a * b + b)
 
 
 def test_a_layer_called_three_times_costs_three_times_and_has_its_parameters_once():
     layer = nn.Linear(8, 8, bias=False)
-    t = run(nn.Sequential(layer, layer, layer), floats(1, 8))
+    t = run(nn.Sequential(layer, layer, layer), meta(1, 8))
     assert (t.matmul_flops, t.params) == (3 * 2 * 8 * 8, 8 * 8)
 
 
@@ -120,14 +110,14 @@ def test_convolution(rank, groups, window, stride, transposed, bias):
 
 
 def test_grouped_transposed_convolution():
-    t = run(nn.ConvTranspose2d(4, 8, 3, stride=2, groups=2, bias=False), floats(1, 4, 5, 5))
+    t = run(nn.ConvTranspose2d(4, 8, 3, stride=2, groups=2, bias=False), meta(1, 4, 5, 5))
     assert t.matmul_flops == 2 * (4 * 5 * 5) * (8 // 2 * 3 * 3) == 7200
 
 
 @pytest.mark.parametrize("input_grad, weight_grad", [(True, True), (False, True), (True, False)])
 def test_depthwise_backward_computes_only_the_gradients_asked_for(input_grad, weight_grad):
     layer = nn.Conv2d(4, 4, 3, groups=4, bias=False).requires_grad_(weight_grad)
-    t = train(layer, floats(1, 4, 5, 5, grad=input_grad))
+    t = train(layer, meta(1, 4, 5, 5, requires_grad=input_grad))
     forward = 2 * (4 * 3 * 3) * (3 * 3)
     assert t.matmul_flops == (1 + input_grad + weight_grad) * forward
     assert t.by("op")["convolution_backward"].bytes_written == 4 * (input_grad * 4 * 5 * 5 + weight_grad * 4 * 3 * 3)
@@ -153,7 +143,7 @@ def test_recurrent_layers(kind, layers, directions):
 
 @pytest.mark.parametrize("kind, gates", [(nn.RNNCell, 1), (nn.GRUCell, 3), (nn.LSTMCell, 4)])
 def test_recurrent_cells(kind, gates):
-    assert run(kind(4, 8), floats(3, 4)).matmul_flops == 2 * 3 * gates * 8 * (4 + 8)
+    assert run(kind(4, 8), meta(3, 4)).matmul_flops == 2 * 3 * gates * 8 * (4 + 8)
 
 
 def test_lstm_on_packed_sequences_skips_the_padding():
@@ -161,14 +151,14 @@ def test_lstm_on_packed_sequences_skips_the_padding():
         def forward(self, x):
             return super().forward(nn.utils.rnn.pack_padded_sequence(x, [5, 2]))[1]
 
-    assert run(Packed(4, 8), floats(5, 2, 4)).matmul_flops == 2 * (5 + 2) * 4 * 8 * (4 + 8)
+    assert run(Packed(4, 8), meta(5, 2, 4)).matmul_flops == 2 * (5 + 2) * 4 * 8 * (4 + 8)
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_multihead_attention(need_weights):
     batch, queries, keys, d = 2, 3, 5, 8
-    memory = floats(batch, keys, d)
-    inputs = {"query": floats(batch, queries, d), "key": memory, "value": memory, "need_weights": need_weights}
+    memory = meta(batch, keys, d)
+    inputs = {"query": meta(batch, queries, d), "key": memory, "value": memory, "need_weights": need_weights}
     by_kind = tracer.trace(nn.MultiheadAttention(d, 2, batch_first=True), inputs=inputs).by("kind")
     assert by_kind["matmul"].matmul_flops == 2 * batch * 2 * (queries + keys) * d * d
     assert by_kind["attention"].matmul_flops == 4 * batch * queries * keys * d
@@ -208,13 +198,13 @@ def test_encoder_layer_where_torch_would_take_its_fast_path(causal):
     ],
 )
 def test_one_kernel_over_every_element(function, per_element):
-    t = run(function, floats(3, 5))
+    t = run(function, meta(3, 5))
     assert (t.flops, t.bytes_read, t.bytes_written) == (per_element * 15, 4 * 15, 4 * 15)
     assert kinds(t) == {"elementwise"}
 
 
 def test_a_broadcast_operand_is_read_once():
-    t = run(lambda x, bias: x + bias.expand(3, 5), floats(3, 5), floats(5))
+    t = run(lambda x, bias: x + bias.expand(3, 5), meta(3, 5), meta(5))
     assert (t.flops, t.bytes_read) == (15, 4 * (15 + 5))
 
 
@@ -224,21 +214,21 @@ def test_integer_arithmetic_moves_bytes_only():
 
 
 def test_a_destination_is_not_read():
-    x = floats(3, 5)
+    x = meta(3, 5)
     assert run(lambda x: torch.exp(x, out=torch.empty_like(x)), x).bytes_read == 4 * 15
     assert run(lambda x: torch.empty_like(x).copy_(x), x).bytes_read == 4 * 15
     assert run(lambda x: torch.zeros_like(x).fill_(1).normal_(), x).bytes_read == 0
 
 
 def test_foreach_is_the_sum_over_its_lists():
-    t = run(lambda a, b: torch._foreach_add([a, b], [a, b], alpha=2), floats(3), floats(5))
+    t = run(lambda a, b: torch._foreach_add([a, b], [a, b], alpha=2), meta(3), meta(5))
     assert (t.flops, t.bytes_read, t.bytes_written) == (2 * 8, 2 * 4 * 8, 4 * 8)
 
 
 def test_fused_and_hand_written_rms_norm_have_the_same_flops():
     rows, d = 3, 8
     for layer in (nn.RMSNorm(d), RMSNorm(d)):
-        t = run(layer, floats(rows, d))
+        t = run(layer, meta(rows, d))
         assert t.by("kind")["norm"].flops == t.flops == 4 * rows * d + 2 * rows
 
 
@@ -253,7 +243,7 @@ def test_fused_and_hand_written_rms_norm_have_the_same_flops():
     ],
 )
 def test_centred_norms(layer, per_element, groups):
-    t = run(layer, floats(2, 6, 5))
+    t = run(layer, meta(2, 6, 5))
     assert t.by("kind")["norm"].flops == t.flops == per_element * 60 + 2 * groups
 
 
@@ -269,20 +259,20 @@ def test_centred_norms(layer, per_element, groups):
     ],
 )
 def test_windows(layer, flops, outputs):
-    t = run(layer, floats(1, 1, 6, 8))
+    t = run(layer, meta(1, 1, 6, 8))
     positions_of_maxima = 8 * outputs * isinstance(layer, nn.MaxPool2d)
     assert (t.flops, t.bytes_read, t.bytes_written) == (flops, 4 * 6 * 8, 4 * outputs + positions_of_maxima)
 
 
 def test_cross_entropy_is_a_softmax_and_one_score_for_each_row():
     rows, classes = 3, 7
-    t = run(nn.CrossEntropyLoss(), floats(rows, classes), indices(0, 6, 2))
+    t = run(nn.CrossEntropyLoss(), meta(rows, classes), indices(0, 6, 2))
     assert t.flops == 5 * rows * classes + 2 * rows
     assert t.bytes_read == 4 * rows * classes + (4 + 8) * rows
 
 
 def test_mean_squared_error():
-    assert run(nn.MSELoss(), floats(3, 5), floats(3, 5)).flops == 3 * 15  # subtract, square, sum
+    assert run(nn.MSELoss(), meta(3, 5), meta(3, 5)).flops == 3 * 15  # subtract, square, sum
 
 
 @pytest.mark.parametrize(
@@ -301,7 +291,7 @@ def test_mean_squared_error():
     ],
 )
 def test_transforms_and_factorisations(function, shapes, flops):
-    t = run(function, *(floats(*shape) for shape in shapes))
+    t = run(function, *(meta(*shape) for shape in shapes))
     assert (t.matmul_flops, t.vector_flops) == (0, flops)
 
 
@@ -322,7 +312,7 @@ def test_an_embedding_bag_adds_up_its_rows():
 
 @pytest.mark.parametrize("gather", [lambda x, rows: x[rows], lambda x, rows: x.index_select(0, rows)])
 def test_a_gather_reads_only_its_rows(gather):
-    t = run(gather, floats(1000, 8), indices(1, 5, 7))
+    t = run(gather, meta(1000, 8), indices(1, 5, 7))
     assert (t.flops, t.bytes_read, t.bytes_written) == (0, 4 * 3 * 8 + 8 * 3, 4 * 3 * 8)
     assert kinds(t) == {"movement"}
 
@@ -338,12 +328,12 @@ def test_a_gather_reads_only_its_rows(gather):
     ],
 )
 def test_a_scatter_in_place_touches_only_its_rows(scatter, adds):
-    t = run(scatter, floats(1000, 8), indices(1, 5, 7), floats(3, 8))
+    t = run(scatter, meta(1000, 8), indices(1, 5, 7), meta(3, 8))
     assert (t.flops, t.bytes_read, t.bytes_written) == (adds * 24, 8 * 3 + (1 + adds) * 4 * 24, 4 * 24)
 
 
 def test_a_scatter_out_of_place_copies_everything():
-    t = run(lambda x, rows, new: x.index_copy(0, rows, new), floats(1000, 8), indices(1, 5, 7), floats(3, 8))
+    t = run(lambda x, rows, new: x.index_copy(0, rows, new), meta(1000, 8), indices(1, 5, 7), meta(3, 8))
     assert t.bytes_written == 4 * 1000 * 8
 
 
@@ -382,9 +372,9 @@ LAYERS = [
     (nn.PixelUnshuffle(2), IMAGE),
     (nn.ChannelShuffle(2), IMAGE),
     (nn.Sequential(nn.Unfold(2), nn.Fold((6, 8), 2)), IMAGE),
-    (Function(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)), IMAGE),
-    (Function(lambda x: F.grid_sample(x, x[..., :2], align_corners=False)), IMAGE),
-    (Function(lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True)), IMAGE),
+    (Function(lambda _, x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)), IMAGE),
+    (Function(lambda _, x: F.grid_sample(x, x[..., :2], align_corners=False)), IMAGE),
+    (Function(lambda _, x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True)), IMAGE),
 ]
 
 
@@ -396,10 +386,10 @@ def assert_is_vector_work_in_both_directions(t):
 
 @pytest.mark.parametrize("layer, shape", LAYERS, ids=[type(layer).__name__ for layer, _ in LAYERS])
 def test_layers_without_products_train(layer, shape):
-    assert_is_vector_work_in_both_directions(train(layer, floats(*shape, grad=True)))
+    assert_is_vector_work_in_both_directions(train(layer, meta(*shape, requires_grad=True)))
 
 
-SCORES, CLASSES, SIGNS = floats(3, 5), indices(0, 4, 2), floats(3)
+SCORES, CLASSES, SIGNS = meta(3, 5), indices(0, 4, 2), meta(3)
 LOSSES = {
     **dict.fromkeys(("L1Loss", "MSELoss", "SmoothL1Loss", "HuberLoss", "BCELoss", "BCEWithLogitsLoss"), (SCORES,)),
     **dict.fromkeys(("SoftMarginLoss", "MultiLabelSoftMarginLoss", "HingeEmbeddingLoss", "PoissonNLLLoss"), (SCORES,)),
@@ -414,14 +404,14 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses_train(name):
-    t = train(getattr(nn, name)(), floats(3, 5, grad=True), *LOSSES[name])
+    t = train(getattr(nn, name)(), meta(3, 5, requires_grad=True), *LOSSES[name])
     assert_is_vector_work_in_both_directions(t)
 
 
 def test_ctc_loss_passes_over_its_lattice_in_each_direction():
     steps, batch, labels = 9, 2, 3
     targets = torch.ones(batch, labels, dtype=torch.int64)
-    t = train(nn.CTCLoss(), floats(steps, batch, 5, grad=True), targets, indices(9, 9), indices(3, 3))
+    t = train(nn.CTCLoss(), meta(steps, batch, 5, requires_grad=True), targets, indices(9, 9), indices(3, 3))
     by_op = t.by("op")
     assert by_op["_ctc_loss"].flops == by_op["_ctc_loss_backward"].flops == 10 * batch * steps * (2 * labels + 1)
 
@@ -430,7 +420,7 @@ def test_ctc_loss_passes_over_its_lattice_in_each_direction():
 def test_a_head_fused_with_its_loss_has_all_three_products():
     rows, d, classes = 3, 8, 11
     layer = nn.LinearCrossEntropyLoss(d, classes, options=nn.LinearCrossEntropyOptions())
-    assert train(layer, floats(rows, d, grad=True), CLASSES).matmul_flops == 3 * 2 * rows * d * classes
+    assert train(layer, meta(rows, d, requires_grad=True), CLASSES).matmul_flops == 3 * 2 * rows * d * classes
 
 
 # Optimizers
@@ -446,7 +436,7 @@ def test_a_head_fused_with_its_loss_has_all_three_products():
 )
 def test_a_fused_step_passes_over_each_tensor_once(optimizer, per_parameter, states):
     n = 30 * 50
-    t = run(nn.Linear(30, 50, bias=False), floats(2, 30), mode="train", optimizer=optimizer, loss=torch.sum)
+    t = run(nn.Linear(30, 50, bias=False), meta(2, 30), mode="train", optimizer=optimizer, loss=torch.sum)
     step = t.by("phase")["optimizer"]
     counter = 12  # the step count is read, added to and read again
     assert step.flops == pytest.approx(per_parameter * n, abs=1)
