@@ -54,7 +54,7 @@ def test_the_cache_is_what_a_real_one_holds(family, context):
 def test_a_shortened_prompt_changes_nothing(family, monkeypatch):
     config = small_config(family, **FAMILIES[family])
     quick = tracer.trace(config, 90, mode="decode")
-    monkeypatch.setattr("tracer.capture.caches.is_stateful", lambda _: False)
+    monkeypatch.setattr("tracer.capture.caches.may_be_recurrent", lambda _: False)
     whole = tracer.trace(config, 90, mode="decode")
     assert (quick.total, quick.min_bytes, quick.memory.kv_cache) == (
         whole.total,
@@ -64,8 +64,9 @@ def test_a_shortened_prompt_changes_nothing(family, monkeypatch):
 
 
 def test_a_recurrent_state_needs_no_long_prompt():
-    t = tracer.trace("mamba-130m", 2**20, mode="decode")
-    assert (t.total, t.kv_bytes_per_token) == (tracer.trace("mamba-130m", 4, mode="decode").total, 0)
+    t = tracer.trace("mamba-130m", 2**20, mode="decode", overrides={"num_hidden_layers": 2})
+    short = tracer.trace("mamba-130m", 4, mode="decode", overrides={"num_hidden_layers": 2})
+    assert (t.total, t.kv_bytes_per_token) == (short.total, 0)
 
 
 def test_projecting_cached_latents_again_is_waste():

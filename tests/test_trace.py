@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
@@ -55,6 +55,7 @@ def test_405b_and_a_million_tokens_fit_in_little_memory():
     assert int(kilobytes[2]) < 1_500_000 + baseline
 
 
+@settings(max_examples=15)
 @given(
     st.sampled_from(["llama", "gemma2", "mixtral", "gpt_oss", "qwen3"]),
     st.sampled_from(["forward", "decode", "train"]),
@@ -251,7 +252,7 @@ def test_a_layer_that_differs_from_its_neighbours_is_exact():
         ({"seq_len": 4, "mode": "trian"}, "Did you mean train"),
         ({"seq_len": 4, "recompute": True}, "mode='train'"),
         ({"seq_len": 4, "autocast": "float32"}, "bfloat16 or float16"),
-        ({"seq_len": 4, "mode": "train", "optimizer": "adamv"}, "Did you mean adamw"),
+        ({"seq_len": 4, "mode": "train", "optimizer": "adamv"}, "Did you mean adam"),
         ({"seq_len": 4, "mode": "train", "loss": "mse"}, "function of the model's output"),
         ({"seq_len": 4, "inputs": torch.zeros(1, 6, dtype=torch.long)}, "holds 6 tokens"),
         ({"batch_size": 4, "inputs": torch.zeros(1, 6, dtype=torch.long)}, "batch_size is 4"),

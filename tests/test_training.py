@@ -35,7 +35,7 @@ def test_llama_8b_takes_three_passes_and_nearly_four_with_recomputation():
 def test_llama_2_7b_holds_sixteen_bytes_a_parameter():
     t = tracer.trace("llama-2-7b", 4096, mode="train")
     assert (t.memory.weights, t.memory.gradients, t.memory.optimizer) == tuple(n * 6_738_415_616 for n in (2, 2, 12))
-    assert round(t.flops_per_token * 2e12 / 1e22, 2) == 8.57
+    assert round(t.matmul_flops / t.tokens * 2e12 / 1e22, 2) == 8.57
 
 
 def test_a_classic_layer_keeps_the_published_activations():

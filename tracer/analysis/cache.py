@@ -1,10 +1,12 @@
 """What a step keeps for the next token, and the products that it wastes on tokens already seen."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
 from tracer.analysis.index import Index
+from tracer.analysis.ledger import Setup
 from tracer.analysis.weights import WeightUse
 from tracer.capture.records import Call, Op, Storage, Value, producer
 from tracer.costs.products import operands
@@ -23,27 +25,29 @@ class Cache:
         return storage in self.before or storage in self.after
 
 
-def find_cache(index: Index, attended: list[tuple[Op, Value]], mode: str, tokens: int) -> Cache:
+def find_cache(index: Index, attended: list[tuple[Op, Value]], setup: Setup) -> Cache:
     run = index.run
-    if mode == "train":
+    if setup.mode == "train" or not run.ops:
         return Cache({}, {}, {}, 0)
     read = {_uncopied(value, op).storage for op, value in attended}
-    before, after = (run.cache_before, run.cache_after) if run.cache_after else _own_cache(index, read, mode)
+    before, after = (run.cache_before, run.cache_after) if run.cache_after else _own_cache(index, read, setup.mode)
     appends: dict[Op, int] = {}
-    per_token = 0
+    by_tokens: Counter[int] = Counter()  # bytes added, by the number of tokens that they are for
     for storage in {value.storage for value in after}:
         op = storage.writer(len(storage.writes or ()))
         if op is None or op.index < run.ops[0].index:
             continue
-        if _joins_tokens(op.call):
-            appends[op] = op.inputs[-1].spec.numel * storage.spec.itemsize
-        elif storage.writes:
-            sources = [value.spec for value in op.inputs[1:] if value.spec.is_float]
-            if sources and (sources[-1].numel < storage.spec.numel or storage in read):
-                appends[op] = sources[-1].numel * storage.spec.itemsize
-        if op in appends and op.inputs[-1].spec.numel % tokens == 0:
-            per_token += appends[op] // tokens
-    return Cache(_held(before), _held(after), appends, per_token)
+        new = next((value.spec for value in reversed(op.inputs[1:]) if value.spec.is_float), None)
+        if new and _joins_tokens(op.call) and new.numel:
+            tokens = setup.batch_size * new.shape[op.call["dim"]]
+        elif new and storage.writes and (new.numel < storage.spec.numel or storage in read):
+            tokens = setup.tokens
+        else:
+            continue
+        appends[op] = new.numel * storage.spec.itemsize
+        by_tokens[tokens] += appends[op]
+    own = [setup.tokens] if setup.tokens in by_tokens else by_tokens  # an encoder's tokens are not the sequence's
+    return Cache(_held(before), _held(after), appends, sum(by_tokens[tokens] // tokens for tokens in own))
 
 
 def _held(values: Iterable[Value]) -> dict[Storage, int]:
@@ -76,21 +80,17 @@ def _own_cache(index: Index, attended: set[Storage], mode: str) -> tuple[list[Va
         return Value(None, 0, storage.spec, storage, 0)
 
     held = [storage for storage in run.storages if is_held(storage) and storage.spec.is_float]
-    start = run.ops[0].index if run.ops else 0
+    start = run.ops[0].index
     kept = dict.fromkeys(storage for storage in held if storage.writes and storage.writes[-1].index >= start)
-    successors: dict[Storage, Storage] = {}
+    successors: dict[Storage, Storage] = {}  # from each part of the cache as it began to its latest form
+    beginnings: dict[Storage, Storage] = {}
     for storage in run.storages:
-        op = storage.op
-        if op is not None and not storage.leaf and _joins_tokens(op.call):
-            first = op.inputs[0].storage
-            if (
-                storage in attended
-                and not first.nbytes
-                or first in successors.values()
-                or (mode == "decode" and is_held(first))
-            ):
-                root = next((old for old, new in successors.items() if new is first), first)
-                successors[root] = storage
+        if storage.op is not None and not storage.leaf and _joins_tokens(storage.op.call):
+            first = storage.op.inputs[0].storage
+            is_fresh = storage in attended and not first.nbytes
+            if is_fresh or first in beginnings or (is_held(first) and mode == "decode"):
+                beginnings[storage] = beginnings.get(first, first)
+                successors[beginnings[storage]] = storage
     if mode == "decode":
         kept |= dict.fromkeys(storage for storage in held if storage in attended)
         returned = [value.storage for value in run.outputs[1:] if not value.storage.leaf]

@@ -2,99 +2,113 @@
 
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from tracer.analysis.step import PricedStep
 from tracer.capture.calls import blank, returns_several
 from tracer.capture.meta_kernels import depends_on_values
-from tracer.capture.records import Op, Storage, Value
+from tracer.capture.records import Call, Op, Storage, Value
+from tracer.capture.tensors import META
+from tracer.costs.cost import Cost
+
+_PLUMBING = {"cost": Cost(), "kind": "movement", "phase": "forward", "module": "", "source": ""}
 
 
 def make_graph(step: PricedStep) -> fx.Graph:
-    """Inputs are placeholders. Weights and constants are attributes of `graph.owning_module`, on the meta device."""
-    builder = _Builder(step)
-    for value in step.run.inputs:
-        builder.node_of(value)
+    """Inputs are placeholders and weights are attributes, which `graph.owning_module` has on the meta device."""
+    builder = _Builder(step.run.inputs)
     for op, kernel in zip(step.run.ops, step.kernels, strict=True):
-        builder.add(op).meta |= {
-            "cost": kernel.cost * step.times(op),
-            "kind": kernel.kind,
+        builder.meta = {
+            **_PLUMBING,
             "phase": kernel.phase,
             "module": op.site.module,
             "source": f"{op.site.file}:{op.site.line}",
             "stack_trace": f'File "{op.site.file}", line {op.site.line}',
         }
+        builder.add(op).meta.update(cost=kernel.cost * step.times(op), kind=kernel.kind)
     outputs = [builder.node_of(value) for value in step.run.outputs]
     builder.graph.output(outputs[0] if len(outputs) == 1 else tuple(outputs))
     return builder.graph
 
 
 class _Builder:
-    def __init__(self, step: PricedStep) -> None:
+    def __init__(self, inputs: list[Value]) -> None:
         self._root = nn.Module()
         self.graph = fx.Graph(owning_module=self._root)  # type: ignore[arg-type]
-        self._inputs = {value.storage for value in step.run.inputs}
+        self.meta: dict[str, Any] = _PLUMBING  # for the nodes to come
         self._ops: dict[Op, fx.Node] = {}
         self._values: dict[Value, fx.Node] = {}
         self._storages: dict[Storage, fx.Node] = {}
+        for place, storage in enumerate(value.storage for value in inputs):
+            name = re.sub(r"\W", "_", storage.leaf.name if storage.leaf else "") or f"input_{place}"
+            self._storages[storage] = self.graph.placeholder(name)
+            self._storages[storage].meta["val"] = blank(storage.spec)
+        first = next(iter(self._storages.values()), None)  # new tensors are made where the inputs are
+        self._device = META if first is None else self._call(torch.ops.prim.device.default, first)
 
     def add(self, op: Op) -> fx.Node:
         call = op.call
         args, kwargs = call.bind([self.node_of(value) for value in op.inputs])
-        target = call.target
-        if call.declared is None and depends_on_values(call):
-            target = _replayable(call)
-        elif "pin_memory" in call.arguments:
-            kwargs |= {"device": torch.device("meta")}
-        node = self._ops[op] = self.graph.call_function(target, args, kwargs)
-        return node
+        if "pin_memory" in call.arguments:
+            kwargs |= {"device": self._device}
+        target = _replayable(call) if call.declared is None and depends_on_values(call) else call.target
+        self._ops[op] = self._call(target, *args, **kwargs)
+        return self._ops[op]
 
     def node_of(self, value: Value) -> fx.Node:
         if value not in self._values:
-            self._values[value] = node = self._make(value)
-            node.meta.setdefault("spec", value.spec)
+            self._values[value] = self._result(value.op, value.place) if value.op in self._ops else self._window(value)
         return self._values[value]
 
-    def _make(self, value: Value) -> fx.Node:
-        if value.op in self._ops:
-            return self._result(value.op, value.place)
-        storage = value.storage
-        if storage not in self._storages:
-            made_here = storage.op in self._ops
-            self._storages[storage] = self._result(storage.op, storage.place) if made_here else self._outside(storage)  # type: ignore
-        whole = self._storages[storage]
-        if value.spec is storage.spec and not value.offset:
-            return whole
-        return self.graph.call_function(
-            torch.ops.aten.as_strided.default, (whole, value.spec.shape, value.spec.stride, value.offset)
-        )
+    def _call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(target, args, kwargs)
+        node.meta.update(self.meta)
+        return node
 
     def _result(self, op: Op, place: int) -> fx.Node:
-        node = self._ops[op]
-        return self.graph.call_function(operator.getitem, (node, place)) if returns_several(op.call) else node
+        return self._call(operator.getitem, self._ops[op], place) if returns_several(op.call) else self._ops[op]
+
+    def _window(self, value: Value) -> fx.Node:
+        """A tensor that no operator of the step returned."""
+        storage, spec = value.storage, value.spec
+        if storage not in self._storages:
+            op = storage.op
+            self._storages[storage] = self._result(op, storage.place) if op in self._ops else self._outside(storage)
+        whole = self._storages[storage]
+        if spec is storage.spec and not value.offset:
+            return whole
+        return self._call(torch.ops.aten.as_strided.default, whole, spec.shape, spec.stride, value.offset)
 
     def _outside(self, storage: Storage) -> fx.Node:
-        name = storage.leaf.name if storage.leaf else ""
-        if storage in self._inputs:
-            node = self.graph.placeholder(re.sub(r"\W", "_", name) or f"input_{len(self._storages)}")
-            node.meta["val"] = blank(storage.spec)
-            return node
-        parts = name.split(".") if name else [f"constant_{len(self._storages)}"]
+        if storage.leaf is None or not storage.leaf.name:
+            return self._call(_constant(storage), self._device)
+        *path, name = storage.leaf.name.split(".")
         owner: Any = self._root
-        for part in parts[:-1]:
+        for part in path:
             owner = owner._modules.setdefault(part, nn.Module())
-        owner._buffers[parts[-1]] = blank(storage.spec)
-        return self.graph.create_node("get_attr", ".".join(parts))
+        owner._buffers[name] = blank(storage.spec)
+        return self.graph.create_node("get_attr", storage.leaf.name)
 
 
-def _replayable(call: Any) -> Any:
+def _constant(storage: Storage) -> Callable[[torch.device], Tensor]:
+    """A literal, or what earlier work left behind, such as a cache; zeros where its values are not known."""
+    spec, content = storage.spec, storage.leaf and storage.leaf.content
+
+    def constant(device: torch.device) -> Tensor:
+        return torch.zeros_like(blank(spec), device=device) if content is None else content.to(device, copy=True)
+
+    return constant
+
+
+def _replayable(call: Call) -> Callable[..., Any]:
     """An operator whose result depends on values cannot run on meta; there it gives what the trace saw."""
 
     def replay(*args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(each, torch.Tensor) and each.is_meta for each in args):
+        if not any(isinstance(each, Tensor) and each.is_meta for each in args):
             return call.target(*args, **kwargs)
         blanks = [blank(spec) for spec in call.outputs]
         return blanks if returns_several(call) else blanks[0] if blanks else None

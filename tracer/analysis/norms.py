@@ -40,7 +40,7 @@ def _statistic_source(value: Value, reader: Op, members: list[Op]) -> tuple[Valu
         if op is None:
             return None
         name = op.call.name
-        members.append(op)
+        members += (op, value.op or op)  # a view of it has a gradient too
         if name in _SPREADS:
             return op.inputs[0], op
         if name in _AVERAGES:

@@ -84,7 +84,9 @@ def _in_role(call: Call, cost: Cost, role: Role) -> Cost:
     if role.pairs and any(spec.numel >= role.pairs for spec in call.inputs + call.outputs):
         matmul = cost.matmul_flops * role.open_pairs // role.pairs
         masked = cost.matmul_flops - matmul
-        vector = 0 if role.applies_mask else cost.vector_flops * role.open_pairs // role.pairs
+        size = max(spec.numel for spec in call.inputs + call.outputs)  # more than the pairs if there are sinks
+        idle = cost.vector_flops // size * (size // role.pairs) * (role.pairs - role.open_pairs)
+        vector = 0 if role.applies_mask else cost.vector_flops - idle
         sums = role.open_pairs if cost.dot_products == role.pairs else min(cost.dot_products, matmul // 2)
         cost = replace(
             cost,

@@ -35,7 +35,7 @@ class PricedStep:
 
     @cached_property
     def cache(self) -> Cache:
-        return find_cache(self.index, self.attention.keys_and_values, self.setup.mode, self.pass_tokens)
+        return find_cache(self.index, self.attention.keys_and_values, self.setup)
 
     def times(self, op: Op) -> int:
         """How many runs of the step this operator stands for."""

@@ -45,9 +45,14 @@ def failed_in_cache(error: TraceError) -> bool:
     return any(frame.f_globals.get("__name__") == "transformers.cache_utils" for frame, _ in frames)
 
 
+def _inner(module: nn.Module) -> Any:
+    """The transformers model inside any wrappers."""
+    return next((each for each in module.modules() if hasattr(type(each), "main_input_name")), None)
+
+
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
-    """The signature of the transformers model inside any wrappers; empty if there is none."""
-    inner = next((each for each in module.modules() if hasattr(type(each), "main_input_name")), None)
+    """Empty unless it is a transformers model."""
+    inner = _inner(module)
     return {} if inner is None else inspect.signature(inner.forward).parameters
 
 
@@ -64,27 +69,29 @@ def split_prompt(module: nn.Module, kwargs: dict[str, Any]) -> tuple[dict[str, A
             "the new token, and the cache or position that the model expects."
         )
     ids = kwargs[name]
-    whole = {key: held for key, held in kwargs.items() if key != name} | {"use_cache": True}
+    whole = {key: held for key, held in kwargs.items() if key != name}
+    if not getattr(_inner(module).config, "use_cache", False):
+        whole["use_cache"] = True
     mask = name.replace("input_ids", "attention_mask")
     prompt = whole | {name: ids[:, :-1]} | ({mask: whole[mask][:, :-1]} if mask in whole else {})
     return prompt, whole | {name: ids[:, -1:]}
 
 
-def continuation(module: nn.Module, output: Any, step: dict[str, Any]) -> dict[str, Any]:
-    """The inputs of the next step, given what the prompt returned."""
+def continuation(module: nn.Module, output: Any, encoded: Any, step: dict[str, Any]) -> dict[str, Any]:
+    """The inputs of the next step, given what the prompt returned, and what its encoder did if there is one."""
     found = returned_cache(output)
     if found is None:
         raise TraceError(f"{type(module).__name__} returns no cache, so it has no decode step. Use mode='forward'.")
-    name = found[0] if found[0] in parameters_of(module) else next(n for n in _NAMES if n in parameters_of(module))
-    step = step | {name: found[1]}
-    if output.get("encoder_last_hidden_state") is not None:  # the encoder ran once, with the prompt
-        from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
+    if encoded is not None:
+        step = {
+            key: held for key, held in step.items() if key == "use_cache" or key.startswith(("decoder", "attention"))
+        }
+        step["encoder_outputs"] = encoded
+    return step | {next((name for name in _NAMES if name in parameters_of(module)), found[0]): found[1]}
 
-        is_routed = "encoder_router_logits" in vars(output)
-        step = {key: held for key, held in step.items() if "mask" in key or key.startswith("decoder") or key == name}
-        step["encoder_outputs"] = (MoEModelOutput if is_routed else BaseModelOutput)(output.encoder_last_hidden_state)
-        step["use_cache"] = True
-    return step
+
+def encoder_of(module: nn.Module) -> nn.Module | None:
+    return _inner(module).get_encoder() if "encoder_outputs" in parameters_of(module) else None
 
 
 def recurrent_states(output: Any) -> list[Tensor]:
@@ -97,8 +104,9 @@ def recurrent_states(output: Any) -> list[Tensor]:
     return list(held_tensors([getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in names]))
 
 
-def is_stateful(module: nn.Module) -> bool:
-    return any(getattr(type(each), "_is_stateful", False) for each in module.modules())
+def may_be_recurrent(module: nn.Module) -> bool:
+    """A hint that saves plain attention models a trial run. No figure depends on it."""
+    return "state" in parameters_of(module) or any(isinstance(each, nn.Conv1d) for each in module.modules())
 
 
 def first_tokens(held: Any, length: int) -> Any:

@@ -111,5 +111,5 @@ class Override:
         return torch._C._SetExcludeDispatchKeyGuard(self._key, True)
 
 
-AUTOCAST = Override("AutocastIPU")  # comes before FUSED in dispatch order
-FUSED = Override("AutocastHPU")
+AUTOCAST = Override("AutocastHPU")  # comes before FUSED in dispatch order
+FUSED = Override("AutocastIPU")

@@ -232,7 +232,8 @@ class Recorder(private.DispatchMode):
     def _with_strangers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _LIFT:  # torch.tensor(...): a constant
             return self._introduce(args[0], keep=False)
-        args, kwargs = replace_leaves((args, kwargs), Tensor, self.counterpart)
+        with private.without_function_modes():
+            args, kwargs = replace_leaves((args, kwargs), Tensor, self.counterpart)
         return self.__torch_dispatch__(func, (), args, kwargs)
 
     def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
@@ -250,6 +251,8 @@ class Recorder(private.DispatchMode):
     def _study(self, func: Any, args: Any, kwargs: dict[str, Any], key: tuple[Any, ...], inputs: list[Value]) -> Any:
         """Run a call for which there is no plan."""
         call = calls.describe(func, args, kwargs, [value.spec for value in inputs])
+        if call.arguments.get("sparse") and self.locator.differentiating:
+            raise self.refuse("Sparse gradients have no cost rules. Build the embedding with sparse=False.")
         if call.op in self.custom_operators:
             with self:
                 return self.custom_operators[call.op](func, *args, **kwargs)

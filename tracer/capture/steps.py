@@ -163,7 +163,7 @@ class Capture:
             prompt, kwargs = caches.split_prompt(self._model, kwargs)
             name = caches.token_argument(kwargs)
             if prompt[name].numel():
-                kwargs = caches.continuation(self._model, self._prefill(prompt, prompt[name].shape[1]), kwargs)
+                kwargs = caches.continuation(self._model, *self._prefill(prompt, prompt[name].shape[1]), kwargs)
             kwargs[name] = kwargs[name].clone(memory_format=torch.contiguous_format)
             run.inputs = self._values([kwargs[name]])
             run.inputs[0].storage.leaf = Leaf("input", name)
@@ -172,17 +172,20 @@ class Capture:
             value.storage.origin |= INPUT
         self._forward(args, kwargs)
 
-    def _prefill(self, prompt: dict[str, Any], length: int) -> Any:
-        """Run the prompt in one pass. Mixers that would loop over its tokens see only the first few."""
-        is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.is_stateful(self._model)
+    def _prefill(self, prompt: dict[str, Any], length: int) -> tuple[Any, Any]:
+        """The model's output for the prompt, and its encoder's. Mixers that would loop over its tokens see only the first few."""
+        is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.may_be_recurrent(self._model)
         mixers = [(mixer, mixer.forward) for mixer in (self._recurrent_mixers(prompt, length) if is_worth_it else ())]
         for mixer, forward in mixers:
             vars(mixer)["forward"] = partial(caches.shortened, forward, length)
+        encoded = [None]
+        if encoder := caches.encoder_of(self._model):
+            encoder.register_forward_hook(lambda _, args, result: encoded.append(result))
         with self._autocast():
             output = self._model(**prompt)
         for mixer, forward in mixers:
             vars(mixer)["forward"] = forward
-        return output
+        return output, encoded.pop()
 
     def _recurrent_mixers(self, prompt: dict[str, Any], length: int) -> list[nn.Module]:
         """The modules that write a recurrent state and nothing that grows, found by running a few tokens."""
@@ -191,8 +194,7 @@ class Capture:
         states = {value.storage for value in self._values(caches.recurrent_states(output))}
         writers: dict[bool, set[str]] = {True: set(), False: set()}
         for storage in (value.storage for value in self._values(caches.cache_tensors(output))):
-            if writer := storage.writer(len(storage.writes or ())):
-                writers[storage in states].add(writer.site.module)
+            writers[storage in states] |= {op.site.module for op in (storage.op, *(storage.writes or ())) if op}
         inside_layers = [path for path in writers[True] if any(is_under(path, layer) for layer in self._run.layers)]
         return [
             self._modules[path] for path in inside_layers if not any(is_under(other, path) for other in writers[False])
