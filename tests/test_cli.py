@@ -11,8 +11,8 @@ from argparse import ArgumentTypeError
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from report_ledgers import toy
 
+from tests.report_ledgers import toy
 from tracer.cli import main, quantities, tracing
 
 SMALL = "llama-3.1-8b --set num_hidden_layers=2"

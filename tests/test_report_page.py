@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
-from report_ledgers import HOSTILE_NAMES, toy
+import torch
 
 import tracer
 from models.llama import Llama, LlamaConfig
+from tests.report_ledgers import HOSTILE_NAMES, toy
 from tracer import length_chart
 from tracer.report import units
 from tracer.report.escape import for_terminal
@@ -129,6 +130,14 @@ def test_names_stay_text(open_page):
 def test_a_trace_of_one_length_says_why_it_has_no_curve(open_page):
     page = open_page(toy().to_page())
     assert "holds one length" in page.text_content("main") and page.is_hidden("#length")
+
+
+def test_a_dtype_that_the_default_device_cannot_time_costs_only_the_roofline(open_page):
+    trace = tracer.trace(torch.nn.Linear(3, 5, dtype=torch.complex128), inputs=torch.ones(2, 3, dtype=torch.complex128))
+    page = open_page(trace.to_page())
+    assert page.is_hidden("#roofline") and page.is_visible("#waterfall svg") and "No estimate" in page.content()
+    with pytest.raises(tracer.TraceError, match="peak"):
+        trace.to_page("h100")
 
 
 def test_the_curve_keeps_to_its_allowance_of_tracing(monkeypatch):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import pickle
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -11,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report_ledgers import HOSTILE_NAMES, TOKENS, VOCAB, WIDTH, toy
 
+from tests.report_ledgers import HOSTILE_NAMES, TOKENS, VOCAB, WIDTH, toy
 from tracer.analysis.ledger import KEYS
 from tracer.comparison import compare
 from tracer.costs.cost import Cost
@@ -59,6 +60,7 @@ def test_a_trace_has_the_figures_of_its_rows():
     assert t["layers.1"].flops == block_flops(128)
     assert t[""] == t.total == t["(model)"]
     assert "layers.1.mlp" in t and "layers.2" not in t
+    assert pickle.loads(pickle.dumps(t.by("kind"))) == t.by("kind")
     assert json.loads(json.dumps(t.audit))["attention"] == 2 * ATTENTION
 
 

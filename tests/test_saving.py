@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from report_ledgers import HOSTILE_NAMES, toy
 
+from tests.report_ledgers import HOSTILE_NAMES, toy
 from tracer.analysis.ledger import KEYS
 from tracer.errors import TraceError
 from tracer.report.storage import from_document

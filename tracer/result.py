@@ -12,7 +12,7 @@ from tracer.costs.cost import Cost
 from tracer.errors import TraceError
 from tracer.report.audit import Audit
 from tracer.report.breakdown import Breakdown, checked_path, flops_per_token, operator_table
-from tracer.report.display import Block, Paragraph, Printable, Table
+from tracer.report.display import Block, Document, Paragraph, Printable, Table, Title
 from tracer.report.files import check_destination, format_of, write_atomically
 from tracer.report.memory import MemoryReport
 from tracer.report.storage import to_document, to_json
@@ -174,8 +174,15 @@ class Trace(Printable):
         from tracer.length_chart import length_curve
         from tracer.report.page.report import DEFAULT_DEVICE, report_page
 
-        estimate = self.on(device or DEFAULT_DEVICE, devices, tuned)
-        return report_page(estimate, estimate.document(**questions), length_curve(self.ledger, self._retrace))
+        try:
+            estimate = self.on(device or DEFAULT_DEVICE, devices, tuned)
+            in_words = estimate.document(**questions)
+        except TraceError as error:
+            if device is not None or questions:
+                raise
+            # A device that nobody asked for must not cost the rest of the report.
+            estimate, in_words = None, Document([Title("No estimate"), Paragraph(str(error))])
+        return report_page(self.ledger, estimate, in_words, length_curve(self.ledger, self._retrace))
 
     def save(self, path: str | PathLike[str], *, device: "str | Device | None" = None) -> None:
         """Write `.json`, `.html`, `.csv`, `.md` or `.tex`, by suffix. `tracer.load` reads the JSON back.

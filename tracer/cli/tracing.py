@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tracer.result import Trace
 
 MODEL_HELP = "a preset (see `tracer list`), a config.json or its folder, a hub id, file.py:factory or module:factory"
-USUAL_LENGTH = 4096
 MESH_AXES = ("dp", "fsdp", "tp")
 TRAINING_OPTIONS = ("optimizer", "recompute", "grad_accum")
 STEP_OPTIONS = ("batch_size", "mode", "autocast", *TRAINING_OPTIONS)
@@ -100,7 +99,7 @@ def tracer_for(model: str, args: Namespace, changes: dict[str, Any]) -> Callable
     options = step_options(args)
     with working(f"Loading {model}"):
         from tracer.api import trace
-        from tracer.sources.inputs import MissingLength, trained_length
+        from tracer.sources.inputs import MissingLength
 
         built = prepared(model, args, changes)
 
@@ -108,8 +107,8 @@ def tracer_for(model: str, args: Namespace, changes: dict[str, Any]) -> Callable
         try:
             with working(f"Tracing {model}"):
                 return trace(built, seq_len, **options)
-        except MissingLength:
-            usual = min(USUAL_LENGTH, trained_length(built.module) or USUAL_LENGTH)
+        except MissingLength as missing:
+            usual = missing.suggested
         result = at(usual)
         tell(f"no --seq-len was given, so {model} is traced at {usual:,} tokens.")
         return result

@@ -2,7 +2,7 @@
 
 from tracer.analysis.ledger import Ledger
 from tracer.report import units
-from tracer.report.display import Column, Record, ScreenTable, Table, Tabular
+from tracer.report.display import Column, Record, ScreenTable, Table, TabularDict
 
 REASONS = {
     "embedding": "lookups multiply nothing, unless tied to the head",
@@ -45,7 +45,7 @@ def verdict(ledger: Ledger) -> str:
     return f"{units.flops(total)}, {gap} the {name} rule gives: {', '.join(causes)}."
 
 
-class Audit(Tabular, dict[str, int]):
+class Audit(TabularDict[int]):
     """A dict of signed terms that sum to the trace's `flops` exactly. It prints as a table."""
 
     def __init__(self, ledger: Ledger) -> None:

@@ -7,7 +7,7 @@ from tracer.analysis.ledger import ROOT, Ledger
 from tracer.costs.cost import Cost
 from tracer.errors import TraceError, near_names
 from tracer.report import units
-from tracer.report.display import Column, Record, ScreenTable, Table, Tabular
+from tracer.report.display import Column, Record, ScreenTable, Table, TabularDict
 from tracer.report.folding import fold
 
 COST_FIELDS = (
@@ -66,7 +66,7 @@ def params_by(ledger: Ledger, key: str) -> Counter[str]:
     return params
 
 
-class Breakdown(Tabular, dict[str, Cost]):
+class Breakdown(TabularDict[Cost]):
     """A dict of name to `Cost` that sums to the trace's total and prints as a table."""
 
     def __init__(self, ledger: Ledger, key: str) -> None:

@@ -11,7 +11,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tabulate import tabulate
 
@@ -19,6 +19,7 @@ from tracer.report.escape import for_latex, for_markdown, for_spreadsheet, for_t
 
 WIDTH = 100
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=\w{0,2}(B|FLOP)\b)")
+Value = TypeVar("Value")
 Record: TypeAlias = dict[str, Any]
 Block: TypeAlias = "Title | Paragraph | Facts | Table"
 
@@ -85,6 +86,13 @@ class Tabular(Printable):
             [for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in line] for line in lines
         )
         return out.getvalue()
+
+
+class TabularDict(Tabular, dict[str, Value]):
+    """A dict that prints as a table. A copy or a pickle is the plain dict, without the trace behind it."""
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Value]]]:
+        return dict, (dict(self),)
 
 
 @dataclass(frozen=True)

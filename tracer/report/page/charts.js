@@ -244,5 +244,6 @@ mount("waterfall", waterfall);
 if (data.curve) mount("length", costAgainstLength);
 else byId("length").hidden = true;
 mountIcicle();
-mount("roofline", roofline);
+if (data.roofline) mount("roofline", roofline);
+else byId("roofline").parentElement.hidden = true;
 mount("memory", memoryOverStep);

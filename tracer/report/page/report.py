@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from html import escape
 from string import Template
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from tracer.report.summary import facts, title
 
 DEFAULT_DEVICE = "h100"
 LEAST_ROOFLINE_SHARE = 0.005
+LEAST_ROOFLINE_INTENSITY = 0.01  # below this many FLOPs per byte, an operator only moves data
 SHORTEST_DRAWN = 128  # below this length, costs that a step pays once swamp those of a token
 SCRIPTS = ("common.js", "charts.js", "table.js")
 
@@ -33,8 +35,7 @@ class LengthCurve(NamedTuple):
     crossover: int | None = None
 
 
-def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthCurve) -> str:
-    ledger = estimate.ledger
+def report_page(ledger: Ledger, estimate: Estimate | None, estimate_in_words: Printable, curve: LengthCurve) -> str:
     memory = ledger.footprint.memory
     data = {
         "flops": ledger.total.flops,
@@ -42,11 +43,13 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
         "audit": Audit(ledger).rows(),
         "curve": _per_token(curve, ledger) if curve.points else None,
         "tree": module_tree(ledger),
-        "roofline": _roofline(estimate),
+        "roofline": _roofline(estimate) if estimate else None,
         "memory": {"peak": memory.peak, "timeline": to_plain(memory.timeline)},
         **_operators(ledger),
     }
-    figures = (f"<div><dt>{text(label)}</dt><dd>{text(value)}</dd></div>" for label, value in _headline(estimate))
+    figures = (
+        f"<div><dt>{text(label)}</dt><dd>{text(value)}</dd></div>" for label, value in _headline(ledger, estimate)
+    )
     body = Template(asset("report.html")).substitute(
         title=text(title(ledger.setup)),
         verdict=text(verdict(ledger)),
@@ -54,7 +57,7 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
         rule=rule_name(ledger),
         length_caption=text(curve.caption),
         least_share=units.percent(LEAST_ROOFLINE_SHARE),
-        device=text(estimate.device.name),
+        device=text(estimate.device.name) if estimate else "",
         facts=Facts(facts(ledger)).as_html(),
         estimate=estimate_in_words.to_html(),
         licences=escape(asset("echarts-licences.txt")),
@@ -65,20 +68,18 @@ def report_page(estimate: Estimate, estimate_in_words: Printable, curve: LengthC
     return page(title(ledger.setup), body)
 
 
-def _headline(estimate: Estimate) -> list[tuple[str, str]]:
-    ledger = estimate.ledger
-    devices = f"{estimate.devices:,} x " if estimate.devices > 1 else ""
-    return [
-        ("FLOPs", units.flops(ledger.total.flops)),
-        ("Per token", units.flops(flops_per_token(ledger))),
-        ("Parameters", units.count(ledger.params)),
-        ("Bytes moved", units.size(ledger.total.bytes)),
-        ("Peak per device" if devices else "Peak memory", units.size(estimate.bytes_per_device)),
-        (
-            f"On {devices}{estimate.device.name}",
-            f"~{units.duration(estimate.seconds)}" if estimate.fits else "does not fit",
-        ),
-    ]
+def _headline(ledger: Ledger, estimate: Estimate | None) -> Iterator[tuple[str, str]]:
+    yield "FLOPs", units.flops(ledger.total.flops)
+    yield "Per token", units.flops(flops_per_token(ledger))
+    yield "Parameters", units.count(ledger.params)
+    yield "Bytes moved", units.size(ledger.total.bytes)
+    if estimate is not None and estimate.devices > 1:
+        yield "Peak per device", units.size(estimate.bytes_per_device)
+    else:
+        yield "Peak memory", units.size(ledger.footprint.memory.peak)
+    if estimate is not None:
+        time = f"~{units.duration(estimate.seconds)}" if estimate.fits else "does not fit"
+        yield f"On {estimate.devices:,} x {estimate.device.name}", time
 
 
 def _per_token(curve: LengthCurve, ledger: Ledger) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _per_token(curve: LengthCurve, ledger: Ledger) -> dict[str, Any]:
 
 
 def _roofline(estimate: Estimate) -> dict[str, Any]:
-    """A log scale has no place for operators without FLOPs or bytes."""
+    """The operators that do arithmetic and take a visible share of the time."""
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for _, kernel, calls in estimate.ledger.rows:
         kinds[kernel.op][kernel.kind] += kernel.cost.hardware_flops * calls
@@ -109,7 +110,7 @@ def _roofline(estimate: Estimate) -> dict[str, Any]:
             "share": timing.seconds / seconds,
         }
         for op, timing in timings
-        if timing.intensity and timing.seconds > LEAST_ROOFLINE_SHARE * seconds
+        if timing.intensity >= LEAST_ROOFLINE_INTENSITY and timing.seconds > LEAST_ROOFLINE_SHARE * seconds
     ]
     return {"peak": estimate.peak, "bandwidth": estimate.device.bandwidth, "points": points}
 
