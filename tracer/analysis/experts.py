@@ -45,7 +45,8 @@ def find_mixtures(index: Index, pricer: Pricer, uses: list[WeightUse], tokens: i
     if not choices and not any(_is_grouped(use) for use in uses):
         return []
     finder = _Finder(index, pricer, uses, choices)
-    mixtures = [mixture for choice in choices if (mixture := finder.routed_by(choice))]
+    # The last choice before some experts is their router; an earlier one may have E candidates by chance.
+    mixtures = [mixture for choice in reversed(choices) if (mixture := finder.routed_by(choice))][::-1]
     for use in uses:  # routing that needs no scores, such as a hash of the token
         if _is_grouped(use) and use.op not in finder.taken:
             mixtures.append(finder.measured([use], None, use.operand.spec.shape[0], tokens, None))
@@ -146,28 +147,26 @@ class _Finder:
         ran = Fraction(flops, max(2 * tokens * sum(each.numel for each in matrices), 1))
         share = min(ran, Fraction(1))
         is_padded = all(use.op.call.name in ("bmm", "baddbmm") and not use.gathered for use in uses)
-        if choice is not None and (ran >= 1 or is_padded) and self._gates(choice, uses):
-            share = min(share, Fraction(self._chosen(choice, uses[0].op), experts))
+        if choice is not None and (ran >= 1 or is_padded) and (chosen := self._chosen(choice, uses)):
+            share = min(share, Fraction(chosen, experts))
             if self._pricer.plain(uses[0].op.call)[0] == "conv":  # a row is no token there
                 ran = Fraction(1)
         needed = share / ran if ran and share < 1 else Fraction(1)
         return Mixture(uses, parameters, matrices, experts, tokens, share, needed)
 
-    def _chosen(self, first: Op, until: Op) -> int:
+    def _chosen(self, last: Op, uses: list[WeightUse]) -> int:
         """Experts per token. A router may pick them one at a time, or sort them all and keep the first few."""
-        experts, total = _width(first), 0
+        before = bisect_right(self._uses, last.index, key=lambda use: use.op.index)
+        since = self._uses[before - 1].op.index if before else -1  # the product that gave the scores
+        scores, total = last.call.inputs[0], 0
         for op in self._choices:
-            if first.index <= op.index < until.index and _width(op) == experts:
+            if since < op.index <= last.index and op.call.inputs[0].shape == scores.shape and self._gates(op, uses):
                 picks = op.call.outputs[-1]
                 if op.call.name == "sort":
-                    kept = (
-                        v.spec
-                        for later in islice(self._index.after(op), 16)
-                        for v in later.inputs
-                        if v.storage.op is op
-                    )
+                    readers = islice(self._index.after(op), 16)
+                    kept = (value.spec for reader in readers for value in reader.inputs if value.storage.op is op)
                     picks = min(kept, key=lambda spec: spec.numel, default=picks)
-                total += picks.numel * experts // op.inputs[0].spec.numel
+                total += picks.numel * _width(op) // scores.numel
         return total
 
     def _gates(self, choice: Op, uses: list[WeightUse]) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache
 from math import prod
 from os.path import basename
 from typing import NamedTuple
@@ -40,6 +41,7 @@ def kind_of(op: str) -> str | None:
 class Pricer:
     def __init__(self) -> None:
         self._plain: dict[Call, tuple[str, Cost]] = {}
+        self._shared = cache(Kernel)  # the steps of a loop differ in their indices, and in nothing that is kept
 
     def plain(self, call: Call) -> tuple[str, Cost]:
         """The kind and cost of a call on its own."""
@@ -66,7 +68,7 @@ class Pricer:
             cost, phase = _recomputed(cost), BACKWARD
         name = call.op.removeprefix("aten.").removeprefix("tracer.")
         source = f"{basename(file)}:{line}" if line else file
-        return Kernel(name, kind, phase, cost, _dtype(call), _shapes(call), source, _geometry(call))
+        return self._shared(name, kind, phase, cost, _dtype(call), _shapes(call), source, _geometry(call))
 
 
 def _declared(call: Call) -> tuple[str, Cost]:

@@ -5,7 +5,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import is_
+from operator import is_, itemgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +22,8 @@ Substitute = Callable[[Tensor, Leaf], Tensor]
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
 _INERT = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, FunctionType, MethodType})
 _MEMBERS = {"_parameters": "parameter", "_buffers": "buffer"}
-_HOOK_TABLES = frozenset(vars(nn.Module())) - {"training", "_is_full_backward_hook", *_MEMBERS}
+_STANDARD = frozenset(vars(nn.Module()))
+_get_tables = itemgetter(*_STANDARD - {"training", "_is_full_backward_hook", *_MEMBERS})  # hooks and submodules
 _DEPTH = 6  # of plain objects below a module, such as caches and configs, whose state is protected
 
 
@@ -49,9 +50,20 @@ class Loan:
         self._seen: set[int] = set()
         self._states: list[tuple[Any, dict[str, Any]]] = []  # modules, with their own attributes
         self._contents: list[tuple[Any, Any]] = []  # containers, with what they held
-        self._empty: list[Any] = []
+        self._tables: list[Any] = []
+        self._filled: dict[int, Any] = {}  # the few tables that are not empty, by id
 
-    def take_module(self, path: str, module: nn.Module) -> None:
+    def take_modules(self, modules: dict[str, nn.Module]) -> None:
+        try:
+            for path, module in modules.items():
+                self._take_module(path, module)
+        finally:
+            self._filled = {id(table): table for table in filter(None, self._tables) if type(table) in _CONTAINERS}
+            self._contents += [(table, table.copy()) for table in self._filled.values()]
+        for path, module in modules.items():  # an attribute may hold a parameter again, as an LSTM's does
+            self._take_attributes(path, module)
+
+    def _take_module(self, path: str, module: nn.Module) -> None:
         prefix = f"{path}." if path else ""
         if isinstance(module, torch.jit.ScriptModule):  # its tensors stay; the recorder swaps them call by call
             for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
@@ -60,27 +72,22 @@ class Loan:
         self._states.append((module, vars(module)))
         state = vars(module).copy()
         object.__setattr__(module, "__dict__", state)
-        for name, held in state.items():
-            if type(held) in _INERT:
-                continue
-            if name in _HOOK_TABLES and type(held) in _CONTAINERS:
-                self._contents.append((held, held.copy())) if held else self._empty.append(held)
-            elif name in _MEMBERS and isinstance(held, dict):
-                role = _MEMBERS[name]
-                state[name] = {
-                    key: None if tensor is None else self._member(tensor, role, prefix + key)
-                    for key, tensor in held.items()
+        self._tables += _get_tables(state)
+        for table, role in _MEMBERS.items():
+            if type(state[table]) in _CONTAINERS:
+                state[table] = {
+                    name: None if tensor is None else self._member(tensor, role, prefix + name)
+                    for name, tensor in state[table].items()
                 }
         if isinstance(module, nn.DataParallel):
             state["device_ids"] = []  # one replica
         elif isinstance(module, nn.parallel.DistributedDataParallel):
             state["forward"] = module.module
 
-    def take_attributes(self, path: str, module: nn.Module) -> None:
-        """Call it once all modules are taken: an attribute may hold a parameter again, as an LSTM's does."""
+    def _take_attributes(self, path: str, module: nn.Module) -> None:
         state = module.__dict__
         for name, held in state.items():
-            if type(held) not in _INERT and name not in _HOOK_TABLES and name not in _MEMBERS:
+            if name not in _STANDARD and type(held) not in _INERT:
                 state[name] = self.take(held, "buffer", f"{path}.{name}".lstrip("."))
 
     def take(self, held: Any, role: str, name: str, depth: int = _DEPTH) -> Any:
@@ -112,8 +119,9 @@ class Loan:
     def give_back(self) -> None:
         for held, state in self._states:
             object.__setattr__(held, "__dict__", state)
-        for container in filter(None, self._empty):
-            container.clear()
+        for table in filter(None, self._tables):
+            if id(table) not in self._filled and type(table) in _CONTAINERS:
+                table.clear()
         for container, contents in self._contents:
             if _is_unchanged(container, contents):
                 continue

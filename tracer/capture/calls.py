@@ -28,7 +28,7 @@ class Signature(NamedTuple):
 class Plan:
     call: Call
     how: int
-    recipe: Any  # ALLOCATE: the dtype; VIEW: the kernel; REBUILD: the result with a spec for each tensor
+    recipe: Any  # ALLOCATE: the dtype; VIEW: the shift of the offset; REBUILD: the result with a spec for each tensor
     aliases: tuple[int | None, ...]  # for each output, the input whose storage it shares
     derive: Callable[[int], int] | None  # from the inputs' origin to the outputs', where they differ
 
@@ -79,7 +79,10 @@ def make_plan(call: Call, operands: list[Tensor], result: Any, tensors: Tensors,
     if reshaped or torch.Tag.inplace_view in call.target.tags:
         pass
     elif call.is_view:
-        how, recipe = VIEW if isinstance(result, Tensor) else RUN, private.kernel_of(call.target)
+        base = operands[0]
+        is_same_sort = isinstance(result, Tensor) and (result.dtype, result.is_conj()) == (base.dtype, base.is_conj())
+        if is_same_sort and aliases == (0,) and call.name not in ("as_strided", "_neg_view", "lift_fresh"):
+            how, recipe = VIEW, result.storage_offset() - base.storage_offset()
     elif call.mutated and operands and result is operands[0]:
         how = IN_PLACE
     elif isinstance(result, Tensor) and aliases == (None,) and not call.mutated:
@@ -98,6 +101,8 @@ def _derivation(call: Call, kind: str | None) -> Callable[[int], int] | None:
         return lambda origin: origin & ~UNWRITTEN | UNKNOWN
     if reads_only_shapes(call):
         return lambda _: 0
+    if call.name == "mul" and call.out.is_float and len({spec.numel for spec in call.inputs} - {1}) > 1:
+        return lambda origin: origin & ~ROUTED  # gates have met the experts' results: routing is over
     if kind in ("matmul", "conv", "attention", "embedding"):  # frozen weights are at hand, but no trace multiplies them
         return lambda origin: origin & ~ROUTED | (UNKNOWN if origin & WEIGHT else 0)
     return None

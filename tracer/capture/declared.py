@@ -67,7 +67,7 @@ def _run(recorder: Recorder, declaration: Declaration, kernel: Any, /, *args: An
     for module in (each for each in args if isinstance(each, nn.Module)):
         operands += [*module.parameters(), *module.buffers()]
     job = _Job(recorder, declaration, args, kwargs)
-    if not recorder.memoise:
+    if recorder.is_real:
         return job.run_for_real(kernel, operands)
     result = job.predict(kernel, operands)
     outputs = iter(_Declared.apply(job, calls.tensors_in(result), *operands))

@@ -1,17 +1,20 @@
 """The calls that fail on meta tensors before they reach the dispatcher: naming a device, or reading values."""
 
 from collections.abc import Callable
+from types import MethodWrapperType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
-from tracer.capture import private
-from tracer.capture.recorder import Recorder, raw_kernel_message
+from tracer.capture import private, refusals
+from tracer.capture.private import count_dispatch_modes
+from tracer.capture.recorder import Recorder
 from tracer.capture.records import replace_leaves
 from tracer.capture.sequences import pack, unpack
+from tracer.capture.shortcuts import Shortcuts
 from tracer.capture.tensors import META
 
 # Arguments whose values torch's C++ reads from host memory, by function name and place.
@@ -26,13 +29,14 @@ _VALUES_ONLY: dict[Any, Callable[[Tensor], Tensor]] = {
     torch.linalg.svdvals: lambda matrix: torch.ops.aten._linalg_svd(matrix, False, False)[1],
     torch.linalg.eigvalsh: lambda matrix: torch.ops.aten._linalg_eigh(matrix, "L", False)[0],
 }
+_NO_KWARGS: dict[str, Any] = {}
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class OnMeta(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._locator, self._shortcuts = recorder, recorder.locator, Shortcuts(recorder)
         groups: list[tuple[Callable[..., Any], list[Any]]] = [
             (self._to, [Tensor.to]),
             (self._stay, [Tensor.cpu, Tensor.cuda, Tensor.xpu, Tensor.pin_memory]),
@@ -54,16 +58,23 @@ class OnMeta(TorchFunctionMode):
         self.handlers = {function: handler for handler, functions in groups for function in functions}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self.handlers.get(func)
+        if type(func) is MethodWrapperType and len(args) == 1:  # such as x.shape
+            return func(*args)
         for each in args:  # a real tensor is swapped before autograd links to it, or a device check sees it
-            if type(each) in _PLAIN_TENSORS and not each.is_meta and getattr(func, "__name__", "") != "__get__":
+            if type(each) in _PLAIN_TENSORS and not each.is_meta:
                 args = replace_leaves(args, Tensor, self._on_meta)
                 break
+        handler = self.handlers.get(func)
         if not kwargs:
-            return func(*args) if handler is None else handler(func, *args)
+            return self._call(func, args, _NO_KWARGS) if handler is None else handler(func, *args)
         if kwargs.get("device") is not None:
             kwargs["device"] = META
-        return func(*args, **kwargs) if handler is None else handler(func, *args, **kwargs)
+        return self._call(func, args, kwargs) if handler is None else handler(func, *args, **kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._locator.differentiating or is_grad_enabled() or is_autocast_enabled() or count_dispatch_modes() > 1:
+            return func(*args, **kwargs)
+        return self._shortcuts.call(func, args, kwargs)
 
     def _on_meta(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_meta else self._recorder.counterpart(tensor)
@@ -71,10 +82,10 @@ class OnMeta(TorchFunctionMode):
     def _to(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], str | int | torch.device):
             args = (META, *args[1:])
-        return func(self._on_meta(tensor), *args, **kwargs)
+        return self._call(func, (tensor, *args), kwargs)
 
     def _stay(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._on_meta(tensor)
+        return tensor
 
     def _type(self, func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
@@ -85,12 +96,12 @@ class OnMeta(TorchFunctionMode):
 
     def _constant(self, func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(data, Tensor):
-            return func(self._on_meta(data), *args, **kwargs)
+            return func(data, *args, **kwargs)
         data = replace_leaves(data, Tensor, self._recorder.read)
         requires_grad = kwargs.pop("requires_grad", False)
         with private.unrecorded():  # made on meta it would lose its values
             real = func(data, *args, **kwargs | {"device": "cpu"})
-        return torch.ops.aten.lift_fresh.default(real).requires_grad_(bool(requires_grad))
+        return self._recorder.constant(real).requires_grad_(bool(requires_grad))
 
     def _new_constant(self, func: Any, like: Tensor, data: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
         return self._constant(torch.tensor, data, dtype=dtype or like.dtype, **kwargs)
@@ -102,7 +113,7 @@ class OnMeta(TorchFunctionMode):
                     return func(tensor, tuple(map(self._index_tensor, index)), *value)
         elif isinstance(index, list | np.ndarray):
             index = self._index_tensor(index)
-        return func(tensor, index, *value)
+        return self._call(func, (tensor, index, *value), _NO_KWARGS)
 
     def _index_tensor(self, part: Any) -> Any:
         if isinstance(part, np.ndarray) or (isinstance(part, list) and part and isinstance(part[0], int | np.integer)):
@@ -121,7 +132,7 @@ class OnMeta(TorchFunctionMode):
         recorder = self._recorder
         storage = recorder.value_of(tensor).storage
         if storage.leaf is None or storage.leaf.role != "parameter":
-            raise recorder.refuse(raw_kernel_message(f"{recorder.locator.here()} takes the address of a tensor"))
+            raise recorder.refuse(refusals.raw_kernel(f"{recorder.locator.here()} takes the address of a tensor"))
         return 0  # weights' addresses are compared to find ties and check alignment
 
     def _set_data(self, func: Any, tensor: Tensor, data: Tensor) -> None:

@@ -1,14 +1,13 @@
 """The parts of torch's private API that capture rests on, under the names that it uses for them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils import _foreach_utils
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -22,6 +21,11 @@ forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr  # a raw kernel ra
 run_backward = torch.autograd.graph._engine_run_backward  # unlike Tensor.backward, it keeps function modes on
 make_subclass = torch.Tensor._make_subclass
 without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_BARE = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+_SKIPPED = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_SKIPPED = torch._C._dispatch_keyset_full() - _SKIPPED - _BARE
 SUPPORTED_DEVICE_LISTS = (
     _foreach_utils._get_foreach_kernels_supported_devices,
     _foreach_utils._get_fused_kernels_supported_devices,
@@ -46,11 +50,6 @@ def dispatches_itself(subclass: Any) -> bool:
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
-
-
-def kernel_of(operator: Any) -> Callable[..., Any]:
-    """The operator without its Python wrapper."""
-    return operator._op
 
 
 def operator_packet(target: Any) -> Any:
@@ -78,12 +77,19 @@ def decomposition_of(operator: Any) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(operator)
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
-    """Inside, torch computes for real, as if no trace were running."""
-    with _disable_current_modes(), without_function_modes(), torch.no_grad(), FUSED.off(), AUTOCAST.off():  # noqa: SIM117
-        with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
-            yield
+class unrecorded:
+    """Inside, torch computes for real and with no autograd, as if no trace were running."""
+
+    __slots__ = ("_functions", "_keys")
+
+    def __enter__(self) -> None:
+        self._functions, self._keys = without_function_modes(), torch._C._ForceDispatchKeyGuard(_BARE, _SKIPPED)
+        self._functions.__enter__()
+        self._keys.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._keys.__exit__(*exception)
+        self._functions.__exit__(*exception)
 
 
 class Override:

@@ -19,7 +19,7 @@ class Onlooker(Recorder):
 
     def __init__(self, kind_of: KindOf, *, on_meta: bool) -> None:
         super().__init__(kind_of)
-        self.memoise = on_meta
+        self.is_real = not on_meta
 
     def adopt(self, tensor: Tensor, leaf: Leaf) -> Value:
         leaf.trainable = leaf.role == "parameter" and tensor.requires_grad
@@ -30,14 +30,14 @@ class Onlooker(Recorder):
         return self.tensors.adopt(tensor, leaf)
 
     def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
-        if self.memoise and not tensor.is_meta:
+        if not self.is_real and not tensor.is_meta:
             return super()._introduce(tensor, keep)
         role = "parameter" if isinstance(tensor, torch.nn.Parameter) else "input" if keep else "constant"
         self.adopt(tensor, Leaf(role, ""))
         return tensor
 
     def _execute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.memoise:
+        if not self.is_real:
             return super()._execute(call, args, kwargs)
         operands = tensors_in((args, kwargs)) if call.mutated else []
         for storage in (self.value_of(operands[place]).storage for place in call.mutated):

@@ -9,9 +9,9 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, empty_strided
+from torch import Tensor, empty_strided, get_default_dtype
 
-from tracer.capture import calls, private
+from tracer.capture import calls, private, refusals
 from tracer.capture.calls import ALLOCATE, IN_PLACE, REBUILD, VIEW, Plan
 from tracer.capture.guesses import Guesses
 from tracer.capture.meta_kernels import depends_on_values, run_on_meta
@@ -23,10 +23,10 @@ from tracer.capture.values import Evaluator
 from tracer.errors import TraceError
 from tracer.limits import MAX_OPERATORS
 
+MEMOISE = True  # tests switch it off, to show that it changes nothing
 KindOf = Callable[[str], str | None]  # an operator's kind, if it has a cost rule
 _LIFT = torch.ops.aten.lift_fresh.default
 _COPIES = frozenset({"_to_copy", "clone", "copy", "cat", "stack", "constant_pad_nd", "repeat"})
-_PLAIN = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 
 
 class Recorder(private.DispatchMode):
@@ -43,7 +43,9 @@ class Recorder(private.DispatchMode):
         self.refusal: TraceError | None = None  # kept in case the model catches it
         self.custom_operators: dict[str, Callable[..., Any]] = {}  # each stands in for an operator, by name
         self.foreign: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor and its stand-in
-        self.memoise = True
+        self.is_real = False  # operators run on real tensors
+        self.reads = 0  # of values
+        self.plan_of: dict[Call, Plan] = {}
         self._kind_of = kind_of
         self._plans: dict[tuple[Any, ...], Plan] = {}  # by call
         self._outcomes: dict[tuple[Any, ...], Plan] = {}  # by call and result, for calls that must run each time
@@ -75,55 +77,59 @@ class Recorder(private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(private.dispatches_itself, types)):
             return NotImplemented  # a subclass such as DTensor turns the call into plain ones first
-        parts: list[Any] = [id(func)]
+        tensors = self.tensors
+        parts: list[Any] = [id(func), get_default_dtype()]
         inputs: list[Value] = []
-        all_known = self._flatten(args, parts, inputs)
+        tensors.flatten(args, parts, inputs)
         if kwargs:
             parts += kwargs
-            all_known &= self._flatten(kwargs.values(), parts, inputs)
-        if not all_known:
-            return self._with_strangers(func, args, kwargs or {})
+            tensors.flatten(kwargs.values(), parts, inputs)
         key = tuple(parts)
         plan = self._plans.get(key)
-        if plan is None:
-            return self._study(func, args, kwargs or {}, key, inputs)
-
-        call, how = plan.call, plan.how
-        if how == VIEW:
-            result = plan.recipe(*args, **kwargs) if kwargs else plan.recipe(*args)
-            view = Value(self.append(call, inputs), 0, call.outputs[0], inputs[0].storage, result.storage_offset())
-            self.tensors.values[id(result)] = (ref(result), view)
-        elif how == ALLOCATE:
-            spec = call.outputs[0]
-            result = empty_strided(spec.shape, spec.stride, dtype=plan.recipe, device=META)
-            private.forbid_data_pointer(result)
-            op = self.append(call, inputs)
-            self.tensors.allocated(result, op, 0, spec, self._origin(plan, op))
-        else:
-            if how == IN_PLACE:
-                result = args[0]
-            elif how == REBUILD:
-                result = replace_leaves(plan.recipe, TensorSpec, calls.blank)
+        with private.without_function_modes():
+            if plan is None:
+                return self._study(func, args, kwargs or {}, key, inputs)
+            call, how = plan.call, plan.how
+            if how == VIEW:
+                spec, base = call.outputs[0], inputs[0]
+                offset = base.offset + plan.recipe
+                result = args[0].as_strided(spec.shape, spec.stride, offset)
+                tensors.values[id(result)] = (
+                    ref(result),
+                    Value(self.append(call, inputs), 0, spec, base.storage, offset),
+                )
+            elif how == ALLOCATE:
+                spec, op = call.outputs[0], self.append(call, inputs)
+                result = empty_strided(spec.shape, spec.stride, dtype=plan.recipe, device=META)
+                tensors.allocated(result, op, 0, spec, self.origin(plan, op))
             else:
-                result = func(*args, **kwargs or {})
-            self.commit(plan, inputs, result)
+                if how == IN_PLACE:
+                    result = args[0]
+                elif how == REBUILD:
+                    result = replace_leaves(plan.recipe, TensorSpec, calls.blank)
+                else:
+                    result = func(*args, **kwargs or {})
+                self.commit(plan, inputs, result)
         return result
 
     def append(self, call: Call, inputs: Iterable[Value]) -> Op:
         ops = self.ops
-        count = len(ops)
-        if count >= MAX_OPERATORS:
-            raise self.refuse(f"The model ran more than {MAX_OPERATORS:,} operators. Trace a shorter sequence.")
-        op = Op(call, tuple(inputs), None, self.start + count, None)  # type: ignore[arg-type]
+        op = Op(call, tuple(inputs), None, self.start + len(ops), None)  # type: ignore[arg-type]
         self.locator.place(op)
         ops.append(op)
+        if len(ops) > MAX_OPERATORS:
+            self.check_length()
         return op
+
+    def check_length(self) -> None:
+        if len(self.ops) > MAX_OPERATORS:
+            raise self.refuse(f"The model ran more than {MAX_OPERATORS:,} operators. Trace a shorter sequence.")
 
     def commit(self, plan: Plan, inputs: Sequence[Value], result: Any) -> Op:
         """Record an operator, what it wrote and what it returned."""
         call = plan.call
         op = self.append(call, inputs)
-        origin = 0 if call.is_view else self._origin(plan, op)
+        origin = 0 if call.is_view else self.origin(plan, op)
         for storage in {inputs[place].storage for place in call.mutated}:
             if storage.leaf is None or storage.leaf.role != "parameter":  # an updated weight is still a weight alone
                 storage.origin = storage.origin & ~UNWRITTEN | origin
@@ -133,8 +139,6 @@ class Recorder(private.DispatchMode):
             spec = call.outputs[place]
             if alias is None:
                 self.tensors.allocated(tensor, op, place, spec, origin)
-                if tensor.is_meta:
-                    private.forbid_data_pointer(tensor)
             else:
                 storage = inputs[alias].storage
                 self.tensors.bind(tensor, Value(op, place, spec, storage, int(tensor.storage_offset())))
@@ -153,6 +157,7 @@ class Recorder(private.DispatchMode):
 
     def read(self, tensor: Tensor) -> Tensor:
         """The real values of a tensor, because the model's Python looks at them."""
+        self.reads += 1
         with private.unrecorded():
             value = self.value_of(tensor)
             try:
@@ -186,31 +191,7 @@ class Recorder(private.DispatchMode):
         self.refusal = self.refusal or TraceError(message)
         return self.refusal
 
-    def _flatten(self, items: Iterable[Any], key: list[Any], inputs: list[Value]) -> bool:
-        """Extend the memo key and the inputs. False if some tensor is a stranger."""
-        all_known = True
-        for item in items:
-            kind = type(item)
-            if kind in _PLAIN:
-                key.append(item)
-            elif kind is list:
-                if item and type(item[0]) is int and type(item[-1]) is int:
-                    key.append(tuple(item))
-                else:
-                    key.append((kind, len(item)))
-                    all_known &= self._flatten(item, key, inputs)
-            elif isinstance(item, Tensor):
-                entry = self.tensors.values.get(id(item))
-                if entry is None or entry[0]() is not item:
-                    all_known = False
-                else:
-                    inputs.append(entry[1])
-                    key.append(entry[1].spec)
-            else:  # 1, 1.0 and True are equal, but promote differently
-                key.append((kind, item if kind is float or kind is bool or kind is complex else id(item)))
-        return all_known
-
-    def _origin(self, plan: Plan, op: Op) -> int:
+    def origin(self, plan: Plan, op: Op) -> int:
         origin = 0
         for value in op.inputs:
             origin |= value.storage.origin
@@ -226,15 +207,12 @@ class Recorder(private.DispatchMode):
                 if call.name in ("_to_copy", "clone"):
                     return origin
                 if not (calls.reads_only_shapes(call) or call.name in _COPIES or call.declared):
-                    raise self.refuse(unwritten_message(value))
+                    raise self.refuse(refusals.unwritten(value))
         return origin & ~UNWRITTEN
 
-    def _with_strangers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is _LIFT:  # torch.tensor(...): a constant
-            return self._introduce(args[0], keep=False)
-        with private.without_function_modes():
-            args, kwargs = replace_leaves((args, kwargs), Tensor, self.counterpart)
-        return self.__torch_dispatch__(func, (), args, kwargs)
+    def constant(self, tensor: Tensor) -> Tensor:
+        """The tensor to run with in place of a new literal."""
+        return self._introduce(tensor, keep=False)
 
     def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
         """The tensor to run with in place of one that was not made in this recording."""
@@ -250,6 +228,10 @@ class Recorder(private.DispatchMode):
 
     def _study(self, func: Any, args: Any, kwargs: dict[str, Any], key: tuple[Any, ...], inputs: list[Value]) -> Any:
         """Run a call for which there is no plan."""
+        if len(calls.tensors_in((args, kwargs))) > len(inputs):  # some are strangers
+            if func is _LIFT:
+                return self.constant(args[0])
+            return self.__torch_dispatch__(func, (), *replace_leaves((args, kwargs), Tensor, self.counterpart))
         call = calls.describe(func, args, kwargs, [value.spec for value in inputs])
         if call.arguments.get("sparse") and self.locator.differentiating:
             raise self.refuse("Sparse gradients have no cost rules. Build the embedding with sparse=False.")
@@ -260,11 +242,10 @@ class Recorder(private.DispatchMode):
         is_free = func.is_view or torch.Tag.inplace_view in func.tags or call.name == "_unsafe_view"
         if private.is_composite(func) or (kind is None and not is_free):
             return self._decompose(call, args, kwargs)
-        with private.without_function_modes():
-            result = self._execute(call, args, kwargs)
-            plan = calls.make_plan(call, calls.tensors_in((args, kwargs)), result, self.tensors, kind)
-        if self.memoise and not depends_on_values(call):
-            self._plans[key] = plan
+        result = self._execute(call, args, kwargs)
+        plan = calls.make_plan(call, calls.tensors_in((args, kwargs)), result, self.tensors, kind)
+        if MEMOISE and not self.is_real and not depends_on_values(call):
+            self._plans[key] = self.plan_of[call] = plan
         else:
             plan = self._outcomes.setdefault((key, call.outputs, plan.aliases), plan)
         self.commit(plan, inputs, result)
@@ -279,29 +260,5 @@ class Recorder(private.DispatchMode):
         with self:
             result = NotImplemented if decomposition is None else decomposition(*args, **kwargs)
         if result is NotImplemented:
-            raise self.refuse(
-                f"{self.locator.here()} calls {call.op}, which has no cost rule. Add one:\n"
-                + rule_example(f"torch.ops.{call.op}")
-            )
+            raise self.refuse(refusals.no_rule(self.locator.here(), call))
         return result
-
-
-def rule_example(target: str) -> str:
-    return (
-        f'\n    @tracer.register_cost({target}, kind="elementwise", output=lambda x, *rest: torch.empty_like(x))\n'
-        "    def cost(x, *rest):  # the kernel's arguments, as meta tensors\n"
-        "        return tracer.Cost(vector_flops=x.numel(), bytes_read=x.nbytes, bytes_written=x.nbytes)\n"
-    )
-
-
-def raw_kernel_message(finding: str) -> str:
-    return (
-        f"{finding}, so a raw kernel (Triton, a C extension) must have run unseen. Give the function, module class "
-        "or autograd.Function that launches it a cost rule:\n" + rule_example("my_kernel")
-    )
-
-
-def unwritten_message(value: Value) -> str:
-    maker = value.storage.op
-    where = f"{maker.site} allocates" if maker else "The model holds"
-    return raw_kernel_message(f"{where} a {value.spec} tensor that is read although no operator wrote it")

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from tracer.capture import private
+from tracer.capture import private, refusals
 from tracer.capture.autocast import cuda_autocast_rules
 from tracer.capture.declared import Declaration, declared_kernels
 from tracer.capture.functions import OnMeta
 from tracer.capture.packages import attention_packages
-from tracer.capture.recorder import Recorder, raw_kernel_message
+from tracer.capture.recorder import Recorder
 from tracer.capture.redirect import redirected
 from tracer.capture.sites import failing_site
 from tracer.errors import TraceError
@@ -69,7 +69,7 @@ def explained(recorder: Recorder, advice: str) -> Iterator[None]:
             raise
         where = str(failing_site(error))
         if "data pointer" in str(error) or "triton" in type(error).__module__ or _passes_through(error, "triton"):
-            raise TraceError(raw_kernel_message(f"{where} needs a tensor's memory")) from error
+            raise TraceError(refusals.raw_kernel(f"{where} needs a tensor's memory")) from error
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise TraceError(f"{where} fails with {type(error).__name__}: {cause}. {advice}") from error
     if recorder.refusal is not None:  # the model caught it, and took a path that a real run would not

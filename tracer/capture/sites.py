@@ -62,7 +62,6 @@ class Locator:
 
     def place(self, op: Op) -> None:
         """Fill in the site of an operator that is running now, and its cause."""
-        frame: Any = sys._getframe(1)
         phase = self.phase
         if self.differentiating:
             number = private.next_autograd_number()
@@ -71,18 +70,23 @@ class Locator:
                 self._numbered += 1
             node = private.current_autograd_node()
             if node is not None and phase == FORWARD:
-                if not _is_recomputing(frame):
+                if not _is_recomputing(sys._getframe(3)):
                     self._place_gradient(op, node)
                     return
                 phase = RECOMPUTE
-        innermost, boundary = frame, self.boundary
+        op.site = self.here(phase)
+
+    def here(self, phase: str | None = None) -> Site:
+        """The site of whatever is running now."""
+        frame: Any = sys._getframe(2)
+        boundary = self.boundary
         while _is_library[frame.f_code.co_filename]:
             frame = frame.f_back
             if frame is boundary or frame is None:
-                frame = _first_in_torch(innermost, boundary)
+                frame = _first_in_torch(sys._getframe(2), boundary)
                 break
-        key = (self.module, phase, frame.f_code.co_filename, frame.f_lineno)
-        op.site = self._sites.get(key) or self._sites.setdefault(key, Site(*key))
+        key = (self.module, phase or self.phase, frame.f_code.co_filename, frame.f_lineno)
+        return self._sites.get(key) or self._sites.setdefault(key, Site._make(key))
 
     def _place_gradient(self, op: Op, node: Any) -> None:
         cause = op.cause = self._causes.get(private.autograd_number(node))
@@ -92,15 +96,7 @@ class Locator:
         else:  # a gradient is being stored on its parameter
             owner = self.owner_of(node.variable) if hasattr(node, "variable") else ""
             key = (owner, BACKWARD, "autograd", 0)
-        op.site = self._sites.get(key) or self._sites.setdefault(key, Site(*key))
-
-    def here(self) -> Site:
-        """The site of whatever is running now."""
-        probe = Op(None, (), None, 0, None)  # type: ignore[arg-type]
-        differentiating, self.differentiating = self.differentiating, False
-        self.place(probe)
-        self.differentiating = differentiating
-        return probe.site
+        op.site = self._sites.get(key) or self._sites.setdefault(key, Site._make(key))
 
 
 class Scoped:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracer.capture import caches, private, training
+from tracer.capture import caches, private, refusals, training
 from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_of
 from tracer.capture.declared import Declaration
-from tracer.capture.recorder import KindOf, Recorder, unwritten_message
+from tracer.capture.recorder import KindOf, Recorder
 from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, SETUP, UNWRITTEN, Leaf, Value
 from tracer.capture.run import Parameter, Run
 from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
@@ -98,10 +98,7 @@ class Capture:
 
     def _borrow(self, loan: Loan) -> tuple[tuple[Any, ...], dict[str, Any]]:
         with private.unrecorded():
-            for path, module in self._modules.items():
-                loan.take_module(path, module)
-            for path, module in self._modules.items():
-                loan.take_attributes(path, module)
+            loan.take_modules(self._modules)
             args = tuple(loan.take(held, "input", f"input_{place}") for place, held in enumerate(self._step.args))
             kwargs = {name: loan.take(held, "input", name) for name, held in self._step.kwargs.items()}
         add_scopes(self._modules, self._recorder.locator)
@@ -154,7 +151,7 @@ class Capture:
         run.cache_after = self._values(caches.cache_tensors(output))
         for value in run.outputs:
             if value.storage.origin & UNWRITTEN and value.storage.op and value not in run.cache_after:
-                raise recorder.refuse(unwritten_message(value))
+                raise recorder.refuse(refusals.unwritten(value))
         recorder.freeze()
 
     def _decode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

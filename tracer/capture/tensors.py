@@ -1,6 +1,6 @@
 """Which record each live tensor and storage stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import ref
 
@@ -11,6 +11,10 @@ from tracer.capture import private
 from tracer.capture.records import INPUT, UNKNOWN, WEIGHT, Leaf, Op, Storage, TensorSpec, Value
 
 META = torch.device("meta")
+_PLAIN = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_SEQUENCES = frozenset({list, tuple, torch.Size})
+_NUMBERS = frozenset({float, bool, complex})
+_INTS = frozenset({int})
 _ORIGINS = {"parameter": WEIGHT, "input": INPUT}
 
 
@@ -49,13 +53,43 @@ class Tensors:
         self.values[id(tensor)] = (ref(tensor), value)
         return value
 
-    def forget(self, tensor: Tensor) -> None:
-        self.values.pop(id(tensor), None)
+    def flatten(self, items: Iterable[Any], key: list[Any], inputs: list[Value]) -> bool:
+        """Extend a memo key by some arguments, and `inputs` by their tensors. False if one is a stranger."""
+        is_plain = True
+        for item in items:
+            kind = type(item)
+            if kind in _PLAIN:
+                key.append(item)
+            elif (entry := self.values.get(id(item))) and entry[0]() is item:
+                inputs.append(entry[1])
+                key.append(entry[1].spec)
+            elif kind in _SEQUENCES:
+                if _INTS.issuperset(map(type, item)):
+                    key.append((kind, *item))
+                else:
+                    key.append((len(item), kind))
+                    is_plain &= self.flatten(item, key, inputs)
+            elif kind in _NUMBERS:  # 1, 1.0 and True are equal, but promote differently
+                key.append((kind, item))
+            elif kind is slice:
+                key.append(kind)
+                is_plain &= self.flatten((item.start, item.stop, item.step), key, inputs)
+            else:
+                key.append((kind, id(item)))
+                is_plain = False
+        return is_plain
+
+    def watch(self, tensor: Tensor, storage: Storage) -> None:
+        """Note when the meta tensor's storage is freed, and make a raw kernel fail on it instead of crashing."""
+        private.forbid_data_pointer(tensor)
+        self._alive[ref(tensor.untyped_storage(), self._freed)] = storage
 
     def allocated(self, tensor: Tensor, op: Op | None, place: int, spec: TensorSpec, origin: int) -> Value:
         """Record a tensor that has a storage of its own."""
         memory = tensor.untyped_storage()
         storage = self._alive[ref(memory, self._freed)] = Storage(op, place, spec, memory.nbytes(), origin)
+        if op is not None and tensor.is_meta:
+            private.forbid_data_pointer(tensor)
         self.storages.append(storage)
         value = Value(op, place, spec, storage, 0)
         self.values[id(tensor)] = (ref(tensor), value)

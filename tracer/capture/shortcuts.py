@@ -1,0 +1,129 @@
+"""Skips the dispatcher for torch functions that were seen before with the same argument specs.
+
+`F.linear` is four operators and four trips into Python. Without autograd, what a torch function dispatches depends
+only on the specs and scalars that it is given, so the operators of its first call are recorded again from a script.
+A call that reads a value, writes in place or returns anything but one tensor gets no script.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor, empty_strided
+
+from tracer.capture import private
+from tracer.capture.calls import ALLOCATE, REBUILD, VIEW, Plan
+from tracer.capture.recorder import Recorder
+from tracer.capture.records import Op, Storage, TensorSpec, Value
+from tracer.capture.tensors import META
+
+
+class _Output(NamedTuple):
+    spec: TensorSpec
+    nbytes: int
+    freed: int | None  # counted from the script's first operator; None if the caller gets it
+
+
+class _Line(NamedTuple):
+    plan: Plan
+    operands: tuple[int, ...]  # places among the function's inputs, followed by the outputs of earlier lines
+    outputs: tuple[_Output, ...]  # empty for a view
+
+
+@dataclass(frozen=True, slots=True)
+class _Script:
+    lines: tuple[_Line, ...]
+    result: int  # a place, as for operands
+    is_view: bool  # of the first argument
+    dtype: torch.dtype
+
+
+class Shortcuts:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._scripts: dict[tuple[Any, ...], _Script | None] = {}
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        parts: list[Any] = [func, torch.get_default_dtype()]
+        inputs: list[Value] = []
+        is_plain = recorder.tensors.flatten(args, parts, inputs)
+        if kwargs:
+            parts += kwargs
+            is_plain &= recorder.tensors.flatten(kwargs.values(), parts, inputs)
+        if not (is_plain and inputs):
+            return func(*args, **kwargs)
+        if len(inputs) > 1:  # matmul folds its batch axes or not by whether an operand needs a gradient
+            parts += [each.requires_grad for each in args if isinstance(each, Tensor)]
+        key = tuple(parts)
+        if script := self._scripts.get(key):
+            return self._replay(script, args[0], inputs) if script.lines else args[0]
+        if key in self._scripts or not args or len(set(inputs)) < len(inputs):  # with x * x, edges would be ambiguous
+            return func(*args, **kwargs)
+        marks = len(recorder.ops), len(recorder.tensors.storages), recorder.reads
+        result = func(*args, **kwargs)
+        is_pure = recorder.reads == marks[2] and isinstance(result, Tensor) and _is_torchs(func)
+        ops, storages = recorder.ops[marks[0] :], recorder.tensors.storages[marks[1] :]
+        self._scripts[key] = self._learn(ops, storages, inputs, args[0], result) if is_pure else None
+        return result
+
+    def _learn(
+        self, ops: list[Op], storages: list[Storage], inputs: list[Value], first: Any, result: Tensor
+    ) -> _Script | None:
+        recorder = self._recorder
+        if not ops:
+            return _Script((), 0, True, result.dtype) if result is first and not storages else None
+        places: dict[Any, int] = {value: place for place, value in enumerate(inputs)}
+        lines = []
+        for op in ops:
+            plan = recorder.plan_of.get(op.call)
+            operands = [places.get(value, places.get((value.op, value.place))) for value in op.inputs]
+            if plan is None or plan.how not in (ALLOCATE, REBUILD, VIEW) or op.call.mutated or None in operands:
+                return None
+            made = [storage for storage in storages if storage.op is op]
+            outputs = [_Output(s.spec, s.nbytes, None if s.freed is None else s.freed - ops[0].index) for s in made]
+            lines.append(_Line(plan, tuple(operands), tuple(outputs)))  # type: ignore[arg-type]
+            places |= {(op, place): len(places) + place for place in range(len(op.call.outputs))}
+        value = recorder.value_of(result)
+        is_view = isinstance(first, Tensor) and value.storage is inputs[0].storage
+        survivors = [storage for storage in storages if storage.freed is None]
+        is_fresh = survivors == [value.storage] and not value.offset and value.spec.nbytes == value.storage.nbytes
+        if (value.op, value.place) not in places or not ((is_view and not survivors) or is_fresh):
+            return None
+        return _Script(tuple(lines), places[value.op, value.place], is_view, result.dtype)
+
+    def _replay(self, script: _Script, first: Tensor, values: list[Value]) -> Tensor:
+        recorder = self._recorder
+        ops, tensors, site = recorder.ops, recorder.tensors, recorder.locator.here()
+        start = index = recorder.start + len(ops)
+        for plan, operands, outputs in script.lines:
+            op = Op(plan.call, tuple([values[place] for place in operands]), site, index, None)
+            ops.append(op)
+            index += 1
+            if plan.how == VIEW:
+                base = op.inputs[0]
+                values.append(Value(op, 0, plan.call.outputs[0], base.storage, base.offset + plan.recipe))
+                continue
+            origin = recorder.origin(plan, op)
+            for place, (spec, nbytes, freed) in enumerate(outputs):
+                storage = Storage(op, place, spec, nbytes, origin, None, None if freed is None else start + freed)
+                tensors.storages.append(storage)
+                values.append(Value(op, place, spec, storage, 0))
+        value = values[script.result]
+        spec = value.spec
+        with private.without_dispatch_modes():
+            if script.is_view:
+                result = first.as_strided(spec.shape, spec.stride, value.offset)
+            else:
+                result = empty_strided(spec.shape, spec.stride, dtype=script.dtype, device=META)
+                tensors.watch(result, value.storage)
+        tensors.values[id(result)] = (ref(result), value)
+        recorder.check_length()
+        return result
+
+
+def _is_torchs(func: Any) -> bool:
+    """Other functions may have effects in Python."""
+    module = getattr(func, "__module__", None) or getattr(func, "__objclass__", type).__module__
+    return module.partition(".")[0] == "torch"
