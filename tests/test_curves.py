@@ -4,7 +4,7 @@ from fractions import Fraction
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tracer.analysis.curves import Curve
@@ -59,7 +59,6 @@ def test_a_quadratic_takes_nine_traces():
     assert [piece.lengths for piece in curve.pieces] == [range(1, 131_073)]
 
 
-@settings(max_examples=60, deadline=None)
 @given(st.lists(SHAPES, min_size=1, max_size=2), st.lists(st.integers(1, 2**21), max_size=5), st.booleans())
 def test_every_length_is_exact(parts, lengths, hinted):
     def attention(t):
@@ -93,6 +92,17 @@ def test_without_an_exact_form_lengths_are_traced(attention):
     assert not curve.exact
     assert [curve.at(t).attention for t in (5, 777, 70_001, 10**6)] == [attention(t) for t in (5, 777, 70_001, 10**6)]
     assert curve.least(lambda w, a: a - w) == next(t for t in range(1, 10**5) if attention(t) >= 14 * t)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_strided_convolution_gets_its_plain_formula(stride):
+    formula = curve_of(causal, weights=lambda t: 10 * -(-t // stride)).pieces[-1].formula
+    assert (str(formula.columns[0]), str(formula.chunks)) == ("10*n", f"ceil(T / {stride})")
+
+
+def test_chunks_are_found_after_short_lengths_that_go_their_own_way():
+    curve = curve_of(padded(128), weights=lambda t: 1000 * max(t, 4))  # as a convolution pads to its kernel
+    assert curve.pieces[-1].formula.chunks == Chunks(128, 0)
 
 
 def test_bytes_with_no_formula_are_left_to_tracing():
@@ -132,7 +142,6 @@ def test_a_model_of_round_lengths_only_is_traced():
         curve.at(641)
 
 
-@settings(max_examples=40, deadline=None)
 @given(st.sampled_from([windowed, chunked]), st.integers(1, 3000), st.integers(1, 700), st.integers(1, 20))
 def test_thresholds_equal_those_of_a_scan(shape, size, width, twentieths):
     def attention(t):  # one local layer and one global
@@ -157,7 +166,7 @@ def test_a_window_can_keep_attention_below_the_weights():
 
 
 @given(
-    st.tuples(*[st.integers(-9, 9)] * 2, st.integers(-999, 999), *[st.integers(-30, 30)] * 3),
+    st.tuples(st.integers(-9999, 999), st.integers(-99, 99), *[st.integers(-9, 9)] * 4),
     st.none() | st.builds(Chunks, st.integers(2, 30), st.integers(0, 1)),
     st.integers(1, 50),
     st.integers(1, 200),

@@ -140,7 +140,7 @@ def test_a_recurrent_model_has_no_crossover():
         (lambda s: s.rule_holds_until(float("nan")), "tolerance"),
         (lambda s: tracer.scaling("gpt2", seq_len=5), "takes no seq_len"),
         (lambda s: tracer.scaling(Windowed(), inputs=torch.ones(1, 4, 8)), "function"),
-        (lambda s: tracer.scaling(Windowed(), inputs=lambda length: torch.ones(1, 4, 8)), "length"),
+        (lambda s: tracer.scaling(AutoConfig.for_model("resnet", depths=[1] * 4)), "length"),
         (lambda s: tracer.scaling(Windowed(), mode="infer"), "mode"),
     ],
 )

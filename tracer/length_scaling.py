@@ -222,6 +222,8 @@ class Scaling(Printable):
         if self.max_length:
             facts.append(("Longest", f"{self.max_length:,} tokens. {self._failure(self.max_length)}"))
         facts.append(("Checked", f"against {len(self._curve.samples)} traces, up to {self.checked_length:,} tokens"))
+        if not self.exact:
+            facts.append(("Assumed", "with no formula, the lengths above come from bisection: the share moves one way"))
         blocks: list[Block] = [
             Title(f"{self._setup.name}: {self._setup.mode}, batch {self._setup.batch_size:,}, against length T"),
             Facts(facts),

@@ -269,8 +269,15 @@ class Curve:
         if size < 2 or max(checks) > self.horizon or not all(map(self._probe, basis)):
             return None
         formula = self._through(basis, chunks)
-        holds = all(self._probe(length) and length in self._agreeing(formula, start) for length in checks)
-        return formula if holds else None
+        if not any(column.counts_chunks for column in formula.columns):
+            return None
+        if not all(self._probe(length) and length in self._agreeing(formula, start) for length in checks):
+            return None
+        # Very short chunks can be counted from any phase, but one phase gives the formula that a person would write.
+        reach = self._agreeing(formula, start)
+        others = (self._through(basis, other) for other in SMALL_CHUNKS if other.size == size)
+        alike = [formula, *(other for other in others if self._agreeing(other, start) == reach)]
+        return min(alike, key=lambda each: sum(map(bool, each.columns[2].numerators)))
 
     def _through(self, lengths: list[int], chunks: Chunks | None) -> Formula:
         samples = {length: self.samples[length] for length in lengths}

@@ -7,7 +7,7 @@ from math import lcm
 from operator import mul
 from typing import NamedTuple
 
-TERMS = ("T^2", "T", "", "n*T", "n^2", "n")
+TERMS = ("", "T", "n", "T^2", "n*T", "n^2")  # where chunks are so short that terms coincide, the earlier is used
 
 
 class Chunks(NamedTuple):
@@ -25,13 +25,17 @@ class Chunks(NamedTuple):
 
 def _terms(length: int, chunks: Chunks | None) -> tuple[int, ...]:
     n = chunks.count(length) if chunks else 0
-    return length * length, length, 1, n * length, n * n, n
+    return 1, length, n, length * length, n * length, n * n
 
 
 class Polynomial(NamedTuple):
     numerators: tuple[int, ...]  # of the coefficient of each of TERMS
     denominator: int
     chunks: Chunks | None
+
+    @property
+    def counts_chunks(self) -> bool:
+        return any(numerator for numerator, term in zip(self.numerators, TERMS, strict=True) if "n" in term)
 
     def scaled(self, length: int) -> int:
         """Its value times `denominator`."""
@@ -45,11 +49,11 @@ class Polynomial(NamedTuple):
 
     def __str__(self) -> str:
         """
-        >>> print(Polynomial((3, 2000, -2, 0, 0, 0), 2, None))
+        >>> print(Polynomial((-2, 2000, 0, 3, 0, 0), 2, None))
         3/2*T^2 + 1,000*T - 1
         """
         parts = []
-        for numerator, term in sorted(zip(self.numerators, TERMS, strict=True), key=lambda pair: not pair[1]):
+        for numerator, term in zip(self.numerators[::-1], TERMS[::-1], strict=True):
             if size := abs(Fraction(numerator, self.denominator)):
                 factor = f"{size.numerator:,}" + (f"/{size.denominator:,}" if size.denominator > 1 else "")
                 parts += ["-" if numerator < 0 else "+", f"{factor}*{term}" if term else factor]

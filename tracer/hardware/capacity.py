@@ -2,8 +2,6 @@
 
 from tracer.analysis.ledger import Ledger
 
-_STATE = ("weights", "gradients", "optimizer")
-
 
 def _state_and_batch(ledger: Ledger) -> tuple[int, int]:
     """Bytes that do not depend on the batch, and the most that do."""
@@ -11,11 +9,13 @@ def _state_and_batch(ledger: Ledger) -> tuple[int, int]:
     if ledger.setup.mode != "train":
         return memory.weights, memory.peak - memory.weights
     state = memory.weights + memory.gradients + memory.optimizer
-    # The peak may fall where gradients have replaced activations, so look at the top of the forward pass too.
-    resident = state if ledger.setup.grad_accum > 1 else state - memory.gradients
-    forward = max((moment.nbytes for moment in memory.timeline if moment.phase == "forward"), default=0)
-    at_peak = sum(holding.nbytes for holding in memory.at_peak if holding.category not in _STATE)
-    return state, max(memory.activations, forward - resident, at_peak)
+    # The peak may fall where gradients have replaced activations, so take the state off the whole curve. Gradients
+    # are taken to appear evenly over the backward pass, unless earlier micro-batches have left them there.
+    absent = memory.gradients if ledger.setup.grad_accum == 1 else 0
+    forward, backward = ([m.nbytes for m in memory.timeline if m.phase == phase] for phase in ("forward", "backward"))
+    curve = [nbytes + absent for nbytes in forward]
+    curve += [nbytes + absent * left // len(backward) for left, nbytes in enumerate(reversed(backward))]
+    return state, max(memory.activations, max(curve, default=0) - state)
 
 
 def bytes_per_device(ledger: Ledger, split: int) -> int:

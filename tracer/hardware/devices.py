@@ -88,7 +88,7 @@ class Device:
 
     @property
     def memory(self) -> int:
-        """Bytes for tensors. A marketed GB is nearer 2^30 bytes than 10^9; the 7% between is left to the runtime."""
+        """Bytes for tensors. A marketed GB is nearer 2^30 bytes than 10^9; what lies between is left to the runtime."""
         return round(self.memory_gb * 1e9)
 
     @property

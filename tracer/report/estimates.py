@@ -12,7 +12,10 @@ from tracer.report.breakdown import BYTES, FLOPS, INTENSITY, SHARE
 from tracer.report.display import Block, Column, Document, Facts, Printable, Record, ScreenTable, Table, Title
 from tracer.report.folding import fold
 
-_STEP = {"forward": "to the first token", "decode": "per output token", "train": "per step"}
+_SERVING = {  # by mode: the name of a step's time, and its words
+    "forward": ("time_to_first_token", "to the first token"),
+    "decode": ("time_per_output_token", "per output token"),
+}
 
 
 class EstimateReport(Estimate, Printable):
@@ -83,6 +86,8 @@ class EstimateReport(Estimate, Printable):
             "launch_seconds": self.schedule.launch_seconds,
             "communication_seconds": self.schedule.communication_seconds,
         }
+        if serving := _serving(self):
+            figures[serving[0]] = self.seconds
         if step_seconds is not None:
             figures["measured"] = self.reading(step_seconds)._asdict()
         if budget := self._budget(tokens, mfu, step_seconds):
@@ -121,13 +126,19 @@ class EstimateReport(Estimate, Printable):
         return f"{'fits' if self.fits else 'does not fit'}: {used} on each device{batch}"
 
 
+def _serving(estimate: Estimate) -> tuple[str, str] | None:
+    """Serving terms suit a model that is fed token ids."""
+    setup = estimate.ledger.setup
+    return _SERVING.get(setup.mode) if "int64" in setup.inputs else None
+
+
 def _prediction(estimate: Estimate) -> str:
     step = estimate.schedule
     if not step.seconds:
         return "no kernel runs"
-    device, mode = estimate.device, estimate.ledger.setup.mode
+    device, serving = estimate.device, _serving(estimate)
     parts = [
-        f"{units.duration(step.seconds)} {_STEP[mode] if estimate.ledger.setup.seq_len > 1 else 'per step'}",
+        f"{units.duration(step.seconds)} {serving[1] if serving else 'per step'}",
         f"{units.count(estimate.tokens_per_second)} tokens/s",
     ]
     if estimate.bound == "memory":
