@@ -69,7 +69,7 @@ class AttentionFinder:
         open_pairs = self._open_pairs(reader, scores, region, before)
         for op in (*before, softmax, *after):
             adds_mask = op.call.name in ("add", "baddbmm") and any(producer(v, op) not in before for v in op.inputs)
-            self.roles[op] = Role("attention", pairs, open_pairs, adds_mask and op in before)
+            self.roles[op] = Role("attention", pairs, open_pairs, adds_mask and op in before, 0, op in after)
             if places := operands(op.call):
                 self.keys_and_values += [(op, op.inputs[place]) for place in places[1:]]
 

@@ -26,6 +26,7 @@ class Role(NamedTuple):
     open_pairs: int = 0
     applies_mask: bool = False  # so it has nothing to do for open pairs
     extra_flops_per_pair: int = 0  # of a flex attention's score function
+    follows_softmax: bool = False
     needed: Fraction | None = None  # the share of a product that is not wasted
     bytes_spared: int = 0  # of a weight that is stored in fewer bits, or of experts that no token chose
 
@@ -56,7 +57,7 @@ class Pricer:
         """The role of a backward operator, from the forward one that caused it."""
         kind = role.kind or self.plain(cause)[0]
         kind = kind if kind in ("attention", "norm", "embedding") else None  # type: ignore[assignment]
-        return role._replace(kind=kind, bytes_spared=0)
+        return role._replace(kind=kind, follows_softmax=False, bytes_spared=0)
 
     def kernel(self, call: Call, role: Role, phase: str, file: str, line: int) -> Kernel:
         kind, cost = self.plain(call)
@@ -89,7 +90,8 @@ def _in_role(call: Call, cost: Cost, role: Role) -> Cost:
         size = max(spec.numel for spec in call.inputs + call.outputs)  # more than the pairs if there are sinks
         idle = cost.vector_flops // size * (size // role.pairs) * (role.pairs - role.open_pairs)
         vector = 0 if role.applies_mask else cost.vector_flops - idle
-        sums = role.open_pairs if cost.dot_products == role.pairs else min(cost.dot_products, matmul // 2)
+        makes_scores = cost.dot_products == role.pairs and not role.follows_softmax
+        sums = role.open_pairs if makes_scores else min(cost.dot_products, matmul // 2)
         cost = replace(
             cost,
             matmul_flops=matmul,
