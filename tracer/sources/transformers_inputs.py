@@ -130,6 +130,7 @@ def _labels(
         if "input_features" in fed:  # the loss takes each clip's length from the mask
             labels["attention_mask"] = wanted.integers(1, fed["input_features"].shape[1])
         return labels
-    ids = fed.get("decoder_input_ids", fed.get("input_ids"))
+    # A model whose input is just called `inputs` (Perceiver) need not give one output for each token.
+    ids = fed.get("decoder_input_ids", None if model.main_input_name == "inputs" else fed.get("input_ids"))
     is_language_head = _LANGUAGE_HEAD.search(head) or model.can_generate()
     return {"labels": ids} if ids is not None and len(ids) == wanted.batch_size and is_language_head else {}
