@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracer.analysis.ledger import Parallel as Parallel
     from tracer.api import trace as trace
+    from tracer.capture.layout import Parallel as Parallel
     from tracer.comparison import compare as compare
     from tracer.costs.cost import Cost as Cost
     from tracer.costs.custom import register_cost as register_cost
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Cost": "costs.cost",
     "Device": "hardware.devices",
-    "Parallel": "analysis.ledger",
+    "Parallel": "capture.layout",
     "Trace": "result",
     "TraceError": "errors",
     "compare": "comparison",

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from tracer import limits
 from tracer.analysis.accounts import draw_up
 from tracer.analysis.graph import make_graph
-from tracer.analysis.ledger import Parallel, Setup
+from tracer.analysis.ledger import Setup
 from tracer.analysis.pricing import kind_of
 from tracer.analysis.step import PricedStep
 from tracer.capture.caches import failed_in_cache
+from tracer.capture.layout import Parallel
 from tracer.capture.recorder import Recorder
 from tracer.capture.run import Run
 from tracer.capture.session import undisturbed
@@ -96,6 +97,8 @@ def trace(
     _check_mode(mode, loss=loss is not None, recompute=recompute, grad_accum=grad_accum > 1)
     if loss is not None and not callable(loss):
         raise TraceError(f"loss is {loss!r:.40}. Pass a function of the model's output, such as lambda y: y.mean().")
+    if parallel is not None and not isinstance(parallel, Parallel):
+        raise TraceError(f"parallel is {parallel!r:.40}. Pass a layout, such as tracer.Parallel(fsdp=8).")
     options = Step(
         mode=mode,
         args=(),
@@ -106,10 +109,11 @@ def trace(
         recompute=recompute,
         optimizer=optimizer_factory(optimizer),
         grad_accum=grad_accum,
+        parallel=parallel if parallel and parallel.devices > 1 else None,
     )
     with progress("Tracing"):
         prepared = prepare(model, dtype=dtype, overrides=overrides, trust_remote_code=trust_remote_code)
-        return _trace(prepared, options, batch_size, inputs, parallel, seq_len)
+        return _trace(prepared, options, batch_size, inputs, seq_len)
 
 
 def _check_mode(mode: str, **training_options: bool) -> None:
@@ -127,9 +131,7 @@ def _autocast_dtype(autocast: str | torch.dtype | None) -> torch.dtype | None:
     return dtype
 
 
-def _trace(
-    prepared: Prepared, options: Step, batch_size: int, inputs: Any, parallel: Parallel | None, seq_len: int | None
-) -> Trace:
+def _trace(prepared: Prepared, options: Step, batch_size: int, inputs: Any, seq_len: int | None) -> Trace:
     source, module = prepared.source, prepared.module
     with undisturbed(), quiet():
         dtype = source.dtype or weights_dtype(module)
@@ -159,12 +161,12 @@ def _trace(
             loss=capture.loss,
             optimizer=capture.optimizer,
             recompute=step.recompute,
-            parallel=parallel,
+            parallel=capture.parallel,
         )
         priced = PricedStep(run, setup)
         ledger = draw_up(priced, [*source.notes, *fed.notes], has_window=may_have_window(module))
     can_retrace = inputs is None and fed.seq_len is not None
-    retrace = partial(_trace, prepared, options, batch_size, None, parallel) if can_retrace else None
+    retrace = partial(_trace, prepared, options, batch_size, None) if can_retrace else None
     return Trace(ledger, partial(make_graph, priced), retrace)
 
 

@@ -57,6 +57,7 @@ def record(model: Models, *others: nn.Module, tokens: int | None = None) -> Iter
         inputs=describe_inputs(run.inputs),
         loss="your own" if watch.has_backward else None,
         optimizer=watch.optimizer,
+        parallel=watch.parallel,
     )
     priced = PricedStep(run, setup)
     result._finish(draw_up(priced, [], has_window=True), partial(make_graph, priced))

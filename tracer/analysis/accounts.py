@@ -9,7 +9,7 @@ from tracer.analysis.audit import WeightWork, audit
 from tracer.analysis.footprint import measure_footprint
 from tracer.analysis.ledger import Heads, Ledger, Row
 from tracer.analysis.step import PricedStep
-from tracer.capture.records import FORWARD
+from tracer.capture.records import FORWARD, Op, Value
 from tracer.capture.run import Parameter
 from tracer.capture.structure import is_under
 from tracer.costs.attention import causal_pairs
@@ -26,7 +26,7 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
     terms = audit(step.setup, rows, kinds, work, idle)
     owned = dict.fromkeys(run.modules, 0)
     for parameter in parameters:
-        owned[parameter.module] += parameter.numel
+        owned[parameter.module] += parameter.total_numel
     total = sum(owned.values())
     is_linear = not has_window and not {"weight_reuse", "other_products"} & terms.keys()
     return Ledger(
@@ -35,9 +35,9 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
         modules=owned,
         layers=run.layers,
         params=total,
-        matmul_params=sum(parameter.numel for parameter in work),
-        active_params=total - sum(idle.values()),
-        trainable_params=sum(parameter.numel for parameter in parameters if parameter.trainable),
+        matmul_params=sum(parameter.total_numel for parameter in work),
+        active_params=total - sum(count * each.total_numel // each.numel for each, count in idle.items()),
+        trainable_params=sum(parameter.total_numel for parameter in parameters if parameter.trainable),
         audit=terms,
         assumptions=[*_routing_assumption(step), *step.attention.assumptions.values(), *run.assumptions],
         notes=notes,
@@ -49,8 +49,10 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
 
 def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict[Parameter, WeightWork]]:
     """For each parameter the kind of operator that first reads it, and for those in products their FLOPs."""
-    parameters, repeated = step.run.parameters, step.run.repeated
-    kinds: dict[Parameter, str | None] = dict.fromkeys(parameters.values())
+    run, repeated = step.run, step.run.repeated
+    parameters = {each: storage for storage, each in run.weights.items()}  # a gathered copy stands for its shard
+    parameter_in = {storage: each for each, storage in parameters.items()}
+    kinds: dict[Parameter, str | None] = dict.fromkeys(run.parameters.values())
     work: dict[Parameter, WeightWork] = defaultdict(WeightWork)
     charged = {use.op: [work[parameter] for parameter in use.parameters][0] for use in step.uses}
     for op, kernel in zip(step.run.ops, step.kernels, strict=True):
@@ -64,9 +66,13 @@ def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict
                 charged[op.cause].backward += flops * step.times(op)
         if op.site.phase == FORWARD:
             for value in op.inputs:
-                if value.storage.leaf and (parameter := parameters.get(value.storage)) and not kinds[parameter]:
+                if (parameter := parameter_in.get(value.storage)) and not kinds[parameter] and not _fills(op, value):
                     kinds[parameter] = kernel.kind
     return kinds, dict(work)
+
+
+def _fills(op: Op, value: Value) -> bool:
+    return any(op.inputs[place] is value for place in op.call.mutated)
 
 
 def _idle_elements(step: PricedStep) -> dict[Parameter, int]:

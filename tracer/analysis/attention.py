@@ -124,7 +124,7 @@ class AttentionFinder:
         storage = value.storage
         while storage.op is not None and storage.op.call.name in ("_to_copy", "clone"):
             storage = storage.op.inputs[0].storage
-        return storage in self._index.run.parameters
+        return storage in self._index.run.weights
 
     def _open_pairs(self, reader: Op, value: Value, region: Region, scores: Collection[Op] = ()) -> int:
         key = (value.storage, value.storage.version(reader.index), region)

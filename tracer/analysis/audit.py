@@ -48,7 +48,8 @@ def audit(
     experts_surplus = 0
     for parameter, kind in kinds.items():
         active = parameter.numel - idle.get(parameter, 0)
-        terms["rule"] += per_parameter * parameter.numel
+        terms["rule"] += per_parameter * parameter.total_numel
+        terms["sharding"] -= per_parameter * (parameter.total_numel - parameter.numel)
         terms["idle_experts"] -= per_parameter * (parameter.numel - active)
         if parameter in work:
             done = work[parameter]

@@ -42,7 +42,7 @@ def _min_bytes(step: PricedStep) -> int:
 def _bytes_touched(step: PricedStep, phases: tuple[str, ...]) -> dict[Storage, int]:
     """Of each storage that outlives the step, the bytes that are read at least once."""
     run = step.run
-    lasting = {*run.parameters, *step.cache.before, *run.gradients, *run.optimizer_state}
+    lasting = {*run.weights, *step.cache.before, *run.gradients, *run.optimizer_state}
     views: dict[Storage, dict[object, int]] = defaultdict(dict)
     for op in run.ops:
         call = op.call
@@ -61,9 +61,11 @@ def _bytes_touched(step: PricedStep, phases: tuple[str, ...]) -> dict[Storage, i
 def _weight_bytes(step: PricedStep, touched: dict[Storage, int]) -> int:
     experts = {parameter: mixture.touched_share for mixture in step.mixtures for parameter in mixture.parameters}
     exact, expected = 0, 0.0
-    for storage, parameter in step.run.parameters.items():
+    used = {parameter: storage for storage, parameter in step.run.weights.items()}  # a gathered copy, if there is one
+    for parameter, storage in used.items():
+        stored = storage.nbytes if storage in step.run.gathered else parameter.stored_bytes
         if parameter in experts:
-            expected += parameter.stored_bytes * experts[parameter]
+            expected += stored * experts[parameter]
         elif storage in touched and storage.nbytes:
-            exact += touched[storage] * parameter.stored_bytes // storage.nbytes
+            exact += touched[storage] * stored // storage.nbytes
     return exact + round(expected)

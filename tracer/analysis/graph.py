@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from tracer.analysis.ledger import Transfer
 from tracer.analysis.step import PricedStep
 from tracer.capture.calls import blank, returns_several
 from tracer.capture.meta_kernels import depends_on_values
@@ -29,7 +30,10 @@ def make_graph(step: PricedStep) -> fx.Graph:
             "source": f"{op.site.file}:{op.site.line}",
             "stack_trace": f'File "{op.site.file}", line {op.site.line}',
         }
-        builder.add(op).meta.update(cost=kernel.cost * step.times(op), kind=kernel.kind)
+        meta = builder.add(op).meta
+        meta.update(cost=kernel.cost * step.times(op), kind=kernel.kind)
+        if isinstance(transfer := kernel.geometry, Transfer):
+            meta.update(collective=transfer.name, size=transfer.nbytes, group=transfer.group, group_size=transfer.size)
     outputs = [builder.node_of(value) for value in step.run.outputs]
     builder.graph.output(outputs[0] if len(outputs) == 1 else tuple(outputs))
     return builder.graph

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from tracer.capture.layout import Parallel
 from tracer.costs.cost import Cost
 from tracer.errors import TraceError
 
@@ -108,27 +109,6 @@ class Footprint:
     min_bytes: int
     kv_bytes_per_token: int
     tuned_rows: list[Row]  # the step as a compiled stack runs it: vector operators merged, nothing wasted
-
-
-@dataclass(frozen=True)
-class Parallel:
-    """How a model is spread over `dp * fsdp * tp` devices.
-
-    `dp` replicates it, `fsdp` shards its state by ZeRO stage `zero`, and `tp` splits each layer.
-    """
-
-    dp: int = 1
-    fsdp: int = 1
-    tp: int = 1
-    zero: int = 3
-
-    @property
-    def devices(self) -> int:
-        return self.dp * self.fsdp * self.tp
-
-    @property
-    def replicas(self) -> int:
-        return self.dp * self.fsdp
 
 
 @dataclass(frozen=True, kw_only=True)

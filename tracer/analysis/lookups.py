@@ -14,7 +14,7 @@ def table_lookups(index: Index) -> list[Op]:
     return [
         op
         for op in index.forward(lambda call: call.name in ("index", "index_select") and len(call.inputs[0].shape) == 2)
-        if op.inputs[0].storage in index.run.parameters and not op.inputs[1].storage.origin & ROUTED
+        if op.inputs[0].storage in index.run.weights and not op.inputs[1].storage.origin & ROUTED
     ]
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from tracer.analysis.ledger import Holding, Memory, Moment, layer_of_modules
 from tracer.analysis.step import PricedStep
-from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, SETUP, Storage
+from tracer.capture.records import BACKWARD, FORWARD, INLINED, INPUT, RECOMPUTE, SETUP, WEIGHT, Storage
 
 _MOMENTS = 400
 
@@ -21,10 +21,14 @@ def measure_memory(step: PricedStep) -> Memory:
         if storage.nbytes and not (is_scratch and storage not in run.optimizer_state):
             born = 0 if op is None or op.site.phase == SETUP else op.index - start
             freed = end - start if storage.freed is None else min(storage.freed, end) - start
-            parameter = run.parameters.get(storage)
+            parameter = run.weights.get(storage)
             module = parameter.module if parameter else op.site.module if op else ""
-            nbytes = parameter.stored_bytes if parameter else storage.nbytes
-            lives.append((born, max(freed, born + 1), Holding(_category(step, storage), layer_of[module], nbytes)))
+            nbytes = run.parameters[storage].stored_bytes if storage in run.parameters else storage.nbytes
+            holding = Holding(_category(step, storage), layer_of[module], nbytes)
+            times = [born, *(min(time, end) - start for time in run.released.get(storage, ())), max(freed, born + 1)]
+            lives += [
+                (max(first, 0), max(last, 0), holding) for first, last in zip(times[::2], times[1::2], strict=False)
+            ]
 
     in_use = _curve(lives, end - start)
     peak_time = max(range(len(in_use)), key=in_use.__getitem__)
@@ -39,8 +43,11 @@ def measure_memory(step: PricedStep) -> Memory:
     at_peak: Counter[tuple[str, str]] = Counter()
     for category, layer, nbytes in _alive(lives, peak_time):
         at_peak[category, layer] += nbytes
+    stored = {parameter: parameter.stored_bytes for parameter in run.parameters.values()}
+    if run.keeps_gathered:
+        stored |= {parameter: storage.nbytes for storage, parameter in run.gathered.items()}
     return Memory(
-        weights=sum(parameter.stored_bytes for parameter in run.parameters.values()),
+        weights=sum(stored.values()),
         gradients=sum(storage.nbytes for storage in run.gradients),
         optimizer=sum(storage.nbytes for storage in run.optimizer_state),
         activations=by_layer.total(),
@@ -54,7 +61,7 @@ def measure_memory(step: PricedStep) -> Memory:
 
 def _category(step: PricedStep, storage: Storage) -> str:
     run = step.run
-    if storage in run.parameters:
+    if storage in run.weights:
         return "weights"
     if storage in run.gradients:
         return "gradients"
@@ -62,6 +69,8 @@ def _category(step: PricedStep, storage: Storage) -> str:
         return "optimizer"
     if storage in step.cache:
         return "kv_cache"
+    if run.gathered and storage.origin & (WEIGHT | INPUT) == WEIGHT:  # on its way between devices
+        return "temporaries"
     if storage.leaf:
         return "buffers" if storage.leaf.role == "buffer" else "activations"
     return (

@@ -7,7 +7,7 @@ from math import prod
 from os.path import basename
 from typing import NamedTuple
 
-from tracer.analysis.ledger import Gemm, Heads, Kernel
+from tracer.analysis.ledger import Gemm, Heads, Kernel, Transfer
 from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, Call
 from tracer.costs.attention import FUSED_ATTENTION, fused_attention, scores_shape
 from tracer.costs.cost import Cost
@@ -69,11 +69,17 @@ class Pricer:
             cost, phase = _recomputed(cost), BACKWARD
         name = call.op.removeprefix("aten.").removeprefix("tracer.")
         source = f"{basename(file)}:{line}" if line else file
-        return self._shared(name, kind, phase, cost, _dtype(call), _shapes(call), source, _geometry(call))
+        geometry = _geometry(call)
+        shapes = (
+            f"{_shapes(call)} over {geometry.group}={geometry.size}"
+            if isinstance(geometry, Transfer)
+            else _shapes(call)
+        )
+        return self._shared(name, kind, phase, cost, _dtype(call), shapes, source, geometry)
 
 
 def _declared(call: Call) -> tuple[str, Cost]:
-    kind, cost = call.declared
+    kind, cost = call.declared[0], call.declared[1] or _FREE  # a collective declares no arithmetic
     if not cost.bytes:  # the rule left bytes out
         read, written = (sum(spec.nbytes for spec in specs) for specs in (call.inputs, call.outputs))
         cost = replace(cost, bytes_read=read, bytes_written=written)
@@ -130,7 +136,9 @@ def _shapes(call: Call) -> str:
     return f"{listed(call.inputs)} -> {listed(outputs)}".strip()
 
 
-def _geometry(call: Call) -> Gemm | Heads | None:
+def _geometry(call: Call) -> Gemm | Heads | Transfer | None:
+    if "transfer" in call.arguments:
+        return Transfer(*call["transfer"])
     if call.op in FUSED_ATTENTION:
         *lead, queries, keys = scores_shape(call)
         key = call["key"].shape

@@ -20,7 +20,7 @@ class WeightUse(NamedTuple):
 
 
 def weight_uses(index: Index, pricer: Pricer, roles: dict[Op, Role]) -> list[WeightUse]:
-    parameters = index.run.parameters
+    parameters = index.run.weights
     uses = []
     for op in index.forward(lambda call: pricer.plain(call)[1].matmul_flops):
         if (roles[op].kind if op in roles else pricer.plain(op.call)[0]) == "attention":

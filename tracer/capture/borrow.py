@@ -48,7 +48,7 @@ class Loan:
     def __init__(self, substitute: Substitute) -> None:
         self._substitute = substitute
         self._seen: set[int] = set()
-        self._states: list[tuple[Any, dict[str, Any]]] = []  # modules, with their own attributes
+        self._states: list[tuple[Any, type, dict[str, Any]]] = []  # modules, with their own class and attributes
         self._contents: list[tuple[Any, Any]] = []  # containers, with what they held
         self._tables: list[Any] = []
         self._filled: dict[int, Any] = {}  # the few tables that are not empty, by id
@@ -69,7 +69,7 @@ class Loan:
             for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
                 for name, tensor in members(recurse=False):
                     self._member(tensor, role, prefix + name)
-        self._states.append((module, vars(module)))
+        self._states.append((module, type(module), vars(module)))
         state = vars(module).copy()
         object.__setattr__(module, "__dict__", state)
         self._tables += _get_tables(state)
@@ -116,8 +116,15 @@ class Loan:
             self.take(vars(held), role, name, depth)
         return held
 
+    def protect(self, held: Any) -> None:
+        """Put an object's attributes back afterwards, and the contents of those that are lists."""
+        self._contents.append((vars(held), dict(vars(held))))
+        self._contents += [(each, list(each)) for each in vars(held).values() if type(each) is list]
+
     def give_back(self) -> None:
-        for held, state in self._states:
+        for held, kind, state in self._states:
+            if type(held) is not kind:
+                held.__class__ = kind
             object.__setattr__(held, "__dict__", state)
         for table in filter(None, self._tables):
             if id(table) not in self._filled and type(table) in _CONTAINERS:
@@ -150,9 +157,10 @@ def _is_unchanged(container: Any, contents: Any) -> bool:
 
 
 def _is_plain_object(held: Any) -> bool:
-    """Loggers, locks, files and optimizers are shared with the rest of the program, and are left alone."""
-    package = type(held).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names and package != "types"
+    """Loggers, locks, files, optimizers and device meshes are shared with the rest of the program, and are left alone."""
+    module = type(held).__module__
+    package = module.partition(".")[0]
+    is_foreign = (package in sys.stdlib_module_names and package != "types") or "distributed" in module.split(".")[:2]
     return hasattr(held, "__dict__") and not is_foreign and not isinstance(held, torch.optim.Optimizer)
 
 

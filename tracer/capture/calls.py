@@ -112,6 +112,21 @@ def blank(spec: TensorSpec) -> Tensor:
     return torch.empty_strided(spec.shape, spec.stride, dtype=getattr(torch, spec.dtype), device=META)
 
 
+def opaque_call(op: str, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], declared: Any) -> Call:
+    """A call that a trace cannot run. Replayed, it gives meta tensors."""
+
+    def replay(*_: Tensor) -> Any:
+        blanks = tuple(map(blank, outputs))
+        return blanks[0] if len(blanks) == 1 else blanks
+
+    replay.__name__ = replay.__qualname__ = op.rpartition(".")[2]
+    return Call(op, {}, inputs, outputs, target=replay, template=(inputs, {}), declared=declared)
+
+
+def opaque_plan(call: Call, aliases: tuple[int | None, ...]) -> Plan:
+    return Plan(call, RUN, None, aliases, lambda origin: origin | UNKNOWN)
+
+
 def returns_several(call: Call) -> bool:
     """Whether it returns a tuple or a list, and not a bare tensor."""
     if call.declared is not None:

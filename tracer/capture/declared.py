@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tracer.capture import calls, private
 from tracer.capture.recorder import Recorder
-from tracer.capture.records import INLINED, UNKNOWN, Call, replace_leaves
+from tracer.capture.records import INLINED, replace_leaves
 from tracer.capture.redirect import redirected
 
 
@@ -128,15 +128,8 @@ class _Job:
             raise recorder.refuse(f"{name} needs a gradient, but its cost rule has no backward=. Add one.")
         inputs = [recorder.value_of(operand) for operand in operands]
         specs, results = tuple(value.spec for value in inputs), tuple(map(recorder.tensors.spec, outputs))
-
-        def replay(*_: Tensor) -> Any:
-            blanks = tuple(map(calls.blank, results))
-            return blanks[0] if len(blanks) == 1 else blanks
-
-        op = f"{name}_backward" if backward else name
-        call = Call(op, {}, specs, results, target=replay, template=(specs, {}), declared=price)
-        plan = calls.Plan(call, calls.RUN, None, (None,) * len(outputs), lambda origin: origin | UNKNOWN)
-        recorder.commit(plan, inputs, outputs)
+        call = calls.opaque_call(f"{name}_backward" if backward else name, specs, results, price)
+        recorder.commit(calls.opaque_plan(call, (None,) * len(outputs)), inputs, outputs)
 
 
 class _Declared(torch.autograd.Function):

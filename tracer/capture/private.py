@@ -16,6 +16,7 @@ Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 FakeTensor = torch._subclasses.FakeTensor
 current_autograd_node = torch._C._current_autograd_node
+current_backward_pass = torch._C._current_graph_task_id
 next_autograd_number = torch._C._autograd._get_sequence_nr
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr  # a raw kernel raises instead of crashing on null
 run_backward = torch.autograd.graph._engine_run_backward  # unlike Tensor.backward, it keeps function modes on
@@ -46,6 +47,14 @@ def over_scores(function: Callable[..., Any], scores: torch.Tensor) -> torch.Ten
 
 def dispatches_itself(subclass: Any) -> bool:
     return subclass is not torch.Tensor and subclass.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or the result that a collective's handle wraps; any other tensor as it is."""
+    if type(tensor) is torch.Tensor or not dispatches_itself(type(tensor)):
+        return tensor
+    inner = getattr(tensor, "_local_tensor", getattr(tensor, "elem", tensor))
+    return tensor if inner is tensor else local(inner)
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -23,7 +23,7 @@ class Onlooker(Recorder):
 
     def adopt(self, tensor: Tensor, leaf: Leaf) -> Value:
         leaf.trainable = leaf.role == "parameter" and tensor.requires_grad
-        if has_values(tensor) and leaf.role != "parameter":
+        if has_values(tensor) and leaf.role != "parameter" and tensor.untyped_storage().nbytes():  # FSDP frees some
             with private.unrecorded():  # masks are counted later, by when the step may have changed the tensor
                 is_cheap = tensor.numel() <= _SNAPSHOT_ELEMENTS or not tensor.is_floating_point()
                 leaf.content = tensor.detach().clone() if is_cheap else tensor.detach()

@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 from torch import Tensor, empty_strided, get_default_dtype
 
-from tracer.capture import calls, private, refusals
+from tracer.capture import calls, collectives, private, refusals
 from tracer.capture.calls import ALLOCATE, IN_PLACE, REBUILD, VIEW, Plan
 from tracer.capture.guesses import Guesses
 from tracer.capture.meta_kernels import depends_on_values, run_on_meta
@@ -41,9 +41,12 @@ class Recorder(private.DispatchMode):
         self.evaluator = Evaluator()
         self.guesses = Guesses()
         self.refusal: TraceError | None = None  # kept in case the model catches it
-        self.custom_operators: dict[str, Callable[..., Any]] = {}  # each stands in for an operator, by name
+        self.custom_operators: dict[str, Callable[..., Any]] = {  # each stands in for an operator, by name
+            "fsdp.all_gather_copy_in": collectives.gather_copy_in
+        }
         self.foreign: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor and its stand-in
         self.is_real = False  # operators run on real tensors
+        self.axes: dict[str, str] = {}  # the mesh axis of each process group, by the group's name
         self.reads = 0  # of values
         self.plan_of: dict[Call, Plan] = {}
         self._kind_of = kind_of
@@ -151,6 +154,7 @@ class Recorder(private.DispatchMode):
         return tensor if self.tensors.find(tensor) else self._introduce(tensor)
 
     def value_of(self, tensor: Tensor) -> Value:
+        tensor = private.local(tensor)
         value = self.tensors.find(tensor) or self.tensors.find(self._introduce(tensor))
         assert value is not None
         return value
@@ -168,7 +172,7 @@ class Recorder(private.DispatchMode):
 
     def stand_in(
         self, tensor: Tensor, leaf: Leaf, dtype: torch.dtype | None = None, contiguous: bool = False
-    ) -> Tensor:
+    ) -> tuple[Tensor, Value]:
         """A meta tensor that takes the place of `tensor`. Call it under `private.unrecorded()`."""
         if tensor.layout != torch.strided or tensor.is_nested:
             raise self.refuse(f"{leaf.name} is a sparse or nested tensor, which has no cost rules. Make it dense.")
@@ -183,9 +187,8 @@ class Recorder(private.DispatchMode):
             double.requires_grad_()
         if has_values(tensor) and not leaf.trainable:
             leaf.content = tensor
-        self.tensors.adopt(double, leaf)
         self.foreign[id(tensor)] = (tensor, double)
-        return double
+        return double, self.tensors.adopt(double, leaf)
 
     def refuse(self, message: str) -> TraceError:
         self.refusal = self.refusal or TraceError(message)
@@ -221,7 +224,7 @@ class Recorder(private.DispatchMode):
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         leaf = Leaf("parameter" if is_parameter else "constant", "", trainable=is_parameter and tensor.requires_grad)
         with private.unrecorded():
-            double = self.stand_in(tensor, leaf)
+            double, _ = self.stand_in(tensor, leaf)
         if not keep:
             del self.foreign[id(tensor)]
         return double
@@ -238,6 +241,11 @@ class Recorder(private.DispatchMode):
         if call.op in self.custom_operators:
             with self:
                 return self.custom_operators[call.op](func, *args, **kwargs)
+        namespace = call.op.partition(".")[0]
+        if namespace == "profiler":
+            return func(*args, **kwargs)
+        if namespace in collectives.NAMESPACES:
+            return self._collective(call, args, kwargs, inputs)
         kind = self._kind_of(call.op)
         is_free = func.is_view or torch.Tag.inplace_view in func.tags or call.name == "_unsafe_view"
         if private.is_composite(func) or (kind is None and not is_free):
@@ -249,6 +257,19 @@ class Recorder(private.DispatchMode):
         else:
             plan = self._outcomes.setdefault((key, call.outputs, plan.aliases), plan)
         self.commit(plan, inputs, result)
+        return result
+
+    def _collective(self, call: Call, args: Any, kwargs: dict[str, Any], inputs: list[Value]) -> Any:
+        if not (collectives.moves_nothing(call) or collectives.transfer_name(call)):
+            raise self.refuse(f"{self.locator.here()} calls {call.op}. Sends to single ranks have no cost rules.")
+        result = call.target(*args, **kwargs) if self.is_real else collectives.pretend(call, args, kwargs)
+        if not collectives.moves_nothing(call):
+            fresh = [] if call.mutated or call.op.startswith("c10d.") else calls.tensors_in(result)
+            recorded = collectives.as_transfer(call, args, tuple(map(self.tensors.spec, fresh)), self.axes)
+            key = (recorded.inputs, recorded.outputs, recorded.mutated, recorded["transfer"])
+            self.commit(
+                self._outcomes.setdefault(key, calls.opaque_plan(recorded, (None,) * len(fresh))), inputs, fresh
+            )
         return result
 
     def _execute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:

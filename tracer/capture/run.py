@@ -1,6 +1,7 @@
 """What capture hands to analysis."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tracer.capture.records import Op, Storage, Value
 from tracer.capture.values import Evaluator
@@ -10,10 +11,11 @@ from tracer.capture.values import Evaluator
 class Parameter:
     name: str
     module: str
-    numel: int
+    numel: int  # of the tensor that this device computes with
     trainable: bool
     value: Value
-    stored_bytes: int
+    stored_bytes: int  # on this device
+    total_numel: int  # over all devices
 
 
 @dataclass(kw_only=True)
@@ -38,3 +40,11 @@ class Run:
     optimizer_state: set[Storage] = field(default_factory=set)
     repeated: range = range(0)  # indices of the operators that stand for several micro-batches
     repeats: int = 1
+    gathered: dict[Storage, Parameter] = field(default_factory=dict)  # the whole copies of sharded weights
+    released: dict[Storage, list[int]] = field(default_factory=dict)  # when each was freed, taken again, freed, ...
+    keeps_gathered: bool = False
+
+    @cached_property
+    def weights(self) -> dict[Storage, Parameter]:
+        """The storages in which operators find parameters."""
+        return self.parameters | self.gathered

@@ -74,6 +74,8 @@ class Locator:
                     self._place_gradient(op, node)
                     return
                 phase = RECOMPUTE
+            elif phase == FORWARD and private.current_backward_pass() >= 0:  # a callback at its end
+                phase = BACKWARD
         op.site = self.here(phase)
 
     def here(self, phase: str | None = None) -> Site:

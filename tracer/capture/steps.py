@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import CausalBias
 
 from tracer.capture import caches, private, refusals, training
+from tracer.capture.alone import Alone
 from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_of
 from tracer.capture.declared import Declaration
+from tracer.capture.layout import Parallel
 from tracer.capture.recorder import KindOf, Recorder
-from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, SETUP, UNWRITTEN, Leaf, Value
-from tracer.capture.run import Parameter, Run
+from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, UNWRITTEN, Leaf, Value
+from tracer.capture.run import Run
 from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
-from tracer.capture.structure import containers_of, find_layers, is_under
+from tracer.capture.structure import containers_of, find_layers, is_distributed, is_under
 
 _ADVICE = "Check the inputs and the length: a real run would probably fail in the same way."
 
@@ -43,6 +46,7 @@ class Step:
     recompute: bool = False
     optimizer: Callable[..., Any] | None = None
     grad_accum: int = 1
+    parallel: Parallel | None = None
     stored_bytes: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -66,7 +70,6 @@ class Capture:
         self._built, self._step, self._recorder, self._declarations = built, step, recorder, declarations
         self._model = built.module
         self._modules = modules_of(built.module)
-        self._weights: dict[int, Tensor] = {}  # the stand-ins, by id
         self._run = Run(
             ops=[],
             storages=[],
@@ -77,6 +80,21 @@ class Capture:
             parameters={},
             assumptions=[],
         )
+        self._device = _device_class(self._modules, step.parallel)(
+            modules=self._modules,
+            recorder=recorder,
+            run=self._run,
+            dtype=step.dtype,
+            autocast=step.autocast,
+            stored_bytes=step.stored_bytes,
+            is_training=step.mode == "train",
+            parallel=step.parallel,
+        )
+
+    @property
+    def parallel(self) -> Parallel | None:
+        """The layout that was asked for, or that the model came with."""
+        return self._device.parallel
 
     def run(self) -> Run:
         recorder, step = self._recorder, self._step
@@ -90,40 +108,35 @@ class Capture:
             stack.callback(recorder.close)
             stack.callback(loan.give_back)
             stack.enter_context(explained(recorder, _ADVICE))
-            args, kwargs = self._borrow(loan)
+            loan.take_modules(self._modules)
+            args = tuple(loan.take(held, "input", f"input_{place}") for place, held in enumerate(step.args))
+            kwargs = {name: loan.take(held, "input", name) for name, held in step.kwargs.items()}
+            stack.enter_context(self._device.arranged(loan))
+            add_scopes(self._modules, recorder.locator)
             with on_meta(recorder, self._declarations), torch.set_grad_enabled(step.mode == "train"):
                 self._set_mode(step.mode == "train")
                 {"forward": self._forward, "decode": self._decode, "train": self._train}[step.mode](args, kwargs)
                 return recorder.finish(self._run)
 
-    def _borrow(self, loan: Loan) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        with private.unrecorded():
-            loan.take_modules(self._modules)
-            args = tuple(loan.take(held, "input", f"input_{place}") for place, held in enumerate(self._step.args))
-            kwargs = {name: loan.take(held, "input", name) for name, held in self._step.kwargs.items()}
-        add_scopes(self._modules, self._recorder.locator)
-        return args, kwargs
-
     def _substitute(self, tensor: Tensor, leaf: Leaf) -> Tensor:
         recorder, step = self._recorder, self._step
         if id(tensor) in recorder.foreign:
             return recorder.foreign[id(tensor)][1]
-        if type(tensor) not in (Tensor, nn.Parameter) and leaf.role != "parameter" and hasattr(tensor, "variant"):
-            return tensor  # torch.nn.attention.bias.CausalBias: a description of a mask, with no elements
-        is_default = leaf.role == "input" and not step.inputs_given
-        double = recorder.stand_in(tensor, leaf, step.dtype, contiguous=is_default)
-        value = recorder.value_of(double)
         if leaf.role == "parameter":
-            self._weights[id(double)] = double
-            stored = step.stored_bytes.get(leaf.name, value.storage.nbytes)
-            owner = leaf.name.rpartition(".")[0]
-            parameter = Parameter(leaf.name, owner, tensor.numel(), leaf.trainable, value, stored)
-            self._run.parameters[value.storage] = parameter
-        elif leaf.role == "input":
+            return self._device.stand_in(tensor, leaf)
+        if isinstance(tensor, CausalBias):  # a description of a mask, with no elements
+            return tensor
+        is_default = leaf.role == "input" and not step.inputs_given
+        double, value = recorder.stand_in(tensor, leaf, step.dtype, contiguous=is_default)
+        if leaf.role == "input":
             self._run.inputs.append(value)
         elif (recipe := self._built.recipes.get(id(tensor))) and not recipe[1].offset:
             _inherit(value, recipe[1])
         return double
+
+    def _end(self) -> None:
+        self._device.finish()
+        self._recorder.freeze()
 
     def _set_mode(self, is_training: bool) -> None:
         if any(module.training != is_training for module in self._modules.values()):
@@ -152,7 +165,7 @@ class Capture:
         for value in run.outputs:
             if value.storage.origin & UNWRITTEN and value.storage.op and value not in run.cache_after:
                 raise recorder.refuse(refusals.unwritten(value))
-        recorder.freeze()
+        self._end()
 
     def _decode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         run = self._run
@@ -199,31 +212,32 @@ class Capture:
 
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         run, recorder, step = self._run, self._recorder, self._step
-        trainable = [weight for weight in self._weights.values() if weight.requires_grad]
-        optimizer = step.optimizer(trainable) if step.optimizer and trainable else None
+        device, locator = self._device, recorder.locator
         if "use_cache" in caches.parameters_of(self._model):
             kwargs = {"use_cache": False} | kwargs
         if step.recompute:
             training.checkpoint_blocks([self._modules[path] for path in run.layers] or [self._model])
-        owners = {id(weight): run.parameters[recorder.value_of(weight).storage].module for weight in trainable}
-        recorder.locator.owner_of = lambda weight: owners.get(id(weight), "")
+        owners = {id(weight): parameter.module for weight, parameter in device.weights.items()}
+        locator.owner_of = lambda weight: owners.get(id(weight), "")
         recorder.begin()
-        with recorder.locator.during(FORWARD), recorder.locator.following_autograd():
+        with locator.during(FORWARD), locator.following_autograd():
             self._micro_batch(args, kwargs)
             if step.grad_accum > 1:  # from the second on, micro-batches are alike: they add to the gradients
                 start = recorder.clock()
                 self._micro_batch(args, kwargs)
                 run.repeated, run.repeats = range(start, recorder.clock()), step.grad_accum - 1
-        run.gradients = {value.storage for value in self._values(w.grad for w in trainable if w.grad is not None)}
-        if optimizer is not None:
-            with recorder.locator.during(SETUP):
-                optimizer.step()  # the first step allocates the state; later ones are what a run consists of
-            with recorder.locator.during(OPTIMIZER):
+        updated = device.exchange_gradients()
+        run.gradients = {value.storage for value in self._values(device.gradients())}
+        if step.optimizer and updated:
+            optimizer = step.optimizer(updated)
+            optimizer.step()  # unrecorded: the first step allocates the state, and later ones are what a run is made of
+            with locator.during(OPTIMIZER):
                 optimizer.step()
+                device.exchange_weights()
             state = caches.held_tensors(list(optimizer.state.values()))
             run.optimizer_state = {value.storage for value in self._values(state)}
-            self.optimizer = training.recipe(optimizer, trainable)
-        recorder.freeze()
+            self.optimizer = training.recipe(optimizer, updated)
+        self._end()
 
     def _micro_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = next(caches.held_tensors((args, kwargs)), None)
@@ -232,6 +246,14 @@ class Capture:
             loss, self.loss = training.loss_of(self._model(*args, **kwargs), self._step.loss, tokens)
         seed = torch.ones_like(loss)
         private.run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def _device_class(modules: dict[str, nn.Module], parallel: Parallel | None) -> type[Alone]:
+    if parallel is None and not is_distributed(modules):
+        return Alone
+    from tracer.capture.sharding.rank import Rank
+
+    return Rank
 
 
 def _inherit(value: Value, recipe: Value) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from torch import nn
+from torch import distributed, nn
 
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
 
@@ -13,6 +13,19 @@ def child_path(path: str, name: str) -> str:
 
 def is_under(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def is_distributed(modules: dict[str, nn.Module]) -> bool:
+    """Whether the user has sharded or replicated it over a process group."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    has_shards = any(
+        hasattr(weight, "device_mesh") for module in modules.values() for weight in module.parameters(False)
+    )
+    return has_shards or any(
+        hasattr(type(each), "reshard") or isinstance(each, nn.parallel.DistributedDataParallel)
+        for each in modules.values()
+    )
 
 
 def containers_of(modules: dict[str, nn.Module]) -> dict[str, list[str]]:

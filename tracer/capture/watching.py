@@ -11,12 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tracer.capture import caches, private, training
 from tracer.capture.borrow import add_scopes, modules_of
 from tracer.capture.declared import Declaration, declared_kernels
+from tracer.capture.layout import Parallel
 from tracer.capture.real import Onlooker
 from tracer.capture.recorder import KindOf
 from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, Leaf, Storage, Value
 from tracer.capture.run import Parameter, Run
 from tracer.capture.session import ONE_AT_A_TIME, eagerly, on_meta
-from tracer.capture.structure import containers_of, find_layers
+from tracer.capture.structure import containers_of, find_layers, is_distributed
 
 _SCOPES = ("forward", "_compiled_call_impl")
 
@@ -26,6 +27,7 @@ class Watch:
         self.tokens, self.batch_size = 0, 1
         self.autocast: str | None = None
         self.optimizer: str | None = None
+        self.parallel: Parallel | None = None
         self._models, self._declarations = models, declarations
         self._modules = {path: each for name, model in models.items() for path, each in modules_of(model, name).items()}
         self._weights = {id(each): each for model in models.values() for each in model.parameters()}
@@ -54,7 +56,11 @@ class Watch:
         with ExitStack() as stack:
             stack.enter_context(ONE_AT_A_TIME)
             stack.callback(recorder.close)
-            self._adopt_weights()
+            rank = self._rank()
+            self._adopt_weights(("buffer",) if rank else ("parameter", "buffer"))
+            if rank:
+                stack.enter_context(rank.watched())
+                self.parallel = rank.parallel
             self._install_hooks(stack)
             stack.enter_context(recorder.locator.during(FORWARD))
             stack.enter_context(recorder.locator.following_autograd())
@@ -70,15 +76,25 @@ class Watch:
             if recorder.refusal is not None:
                 raise recorder.refusal
             self._note_gradients(self._weights.values())
+            if rank:
+                rank.finish()
             recorder.finish(self.run)
             self._add_unnamed_weights()
 
-    def _adopt_weights(self) -> None:
+    def _rank(self) -> Any:
+        if not is_distributed(self._modules):
+            return None
+        from tracer.capture.sharding.rank import Rank
+
+        root = self._modules.get("") or nn.ModuleDict(self._models)
+        return Rank(modules={"": root} | self._modules, recorder=self._recorder, run=self.run)
+
+    def _adopt_weights(self, roles: tuple[str, ...]) -> None:
         recorder, seen = self._recorder, set()
         for path, module in self._modules.items():
             for role, members in (("parameter", module.named_parameters), ("buffer", module.named_buffers)):
                 for name, tensor in members(path, recurse=False):
-                    if id(tensor) not in seen:
+                    if id(tensor) not in seen and role in roles:
                         seen.add(id(tensor))
                         value = recorder.adopt(tensor, Leaf(role, name))
                         if role == "parameter":
@@ -86,7 +102,7 @@ class Watch:
 
     def _add_parameter(self, value: Value, name: str, module: str) -> None:
         is_trainable = bool(value.storage.leaf and value.storage.leaf.trainable)
-        parameter = Parameter(name, module, value.spec.numel, is_trainable, value, value.spec.nbytes)
+        parameter = Parameter(name, module, value.spec.numel, is_trainable, value, value.spec.nbytes, value.spec.numel)
         self.run.parameters[value.storage] = parameter
 
     def _add_unnamed_weights(self) -> None:

@@ -23,7 +23,8 @@ CHECKS = (
     "profiler._record_function_exit"
 )
 COPIES = (
-    "clone _to_copy _pin_memory cat stack _stack _chunk_cat block_diag repeat repeat_interleave flip roll rot90 "
+    "clone _to_copy _pin_memory cat stack _stack _chunk_cat fsdp.chunk_cat fsdp.split_with_sizes_copy "
+    "block_diag repeat repeat_interleave flip roll rot90 "
     "diag_embed constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle im2col "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
     "slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward select_backward "
