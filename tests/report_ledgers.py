@@ -69,6 +69,7 @@ def toy(widths=(256,) * 4, *, mode="forward", extra_modules=(), name="toy", note
         matmul_params=params - VOCAB * WIDTH,
         active_params=params,
         trainable_params=params,
+        unsplit_flops=0,
         audit=audit,
         assumptions=[],
         notes=list(notes),

@@ -29,6 +29,7 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
         owned[parameter.module] += parameter.total_numel
     total = sum(owned.values())
     is_linear = not has_window and not {"weight_reuse", "other_products"} & terms.keys()
+    is_split = step.setup.parallel is not None and step.setup.parallel.tp > 1
     return Ledger(
         setup=step.setup,
         rows=rows,
@@ -38,6 +39,9 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
         matmul_params=sum(parameter.total_numel for parameter in work),
         active_params=total - sum(count * each.total_numel // each.numel for each, count in idle.items()),
         trainable_params=sum(parameter.total_numel for parameter in parameters if parameter.trainable),
+        unsplit_flops=sum(
+            done.forward + done.backward for each, done in work.items() if is_split and each.numel == each.total_numel
+        ),
         audit=terms,
         assumptions=[*_routing_assumption(step), *step.attention.assumptions.values(), *run.assumptions],
         notes=notes,

@@ -140,6 +140,7 @@ class Ledger:
     matmul_params: int
     active_params: int
     trainable_params: int
+    unsplit_flops: int  # of products whose weights tensor parallelism leaves whole: every rank of a group repeats them
     audit: dict[str, int]  # signed terms that sum to `total.flops`; "rule" comes first
     assumptions: list[str]  # what was not derived
     notes: list[str]  # what else the reader should know: config defaults, a length past the trained one

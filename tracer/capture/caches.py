@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from traceback import walk_tb
 from typing import Any
 
@@ -91,7 +93,15 @@ def continuation(module: nn.Module, output: Any, encoded: Any, step: dict[str, A
 
 
 def encoder_of(module: nn.Module) -> nn.Module | None:
-    return _inner(module).get_encoder() if "encoder_outputs" in parameters_of(module) else None
+    inner = _inner(module)
+    return (
+        inner.get_encoder() if "encoder_outputs" in parameters_of(module) and inner.config.is_encoder_decoder else None
+    )
+
+
+def caches_by_default(module: nn.Module) -> bool:
+    inner = _inner(module)
+    return inner is not None and ("use_cache" in parameters_of(module) or getattr(inner.config, "use_cache", False))
 
 
 def recurrent_states(output: Any) -> list[Tensor]:
@@ -114,8 +124,20 @@ def first_tokens(held: Any, length: int) -> Any:
     return held[:, :SHORT_PROMPT] if is_sequence else held
 
 
-def shortened(forward: Any, length: int, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a recurrent mixer on the start of a prompt alone: the state that it leaves has the same shape."""
+@contextmanager
+def shortened(mixers: list[nn.Module], length: int) -> Iterator[None]:
+    """Inside, these borrowed modules see the start of a prompt alone: the state that they leave has the same shape."""
+    forwards = [mixer.forward for mixer in mixers]
+    for mixer, forward in zip(mixers, forwards, strict=True):
+        vars(mixer)["forward"] = partial(_on_first_tokens, forward, length)
+    try:
+        yield
+    finally:
+        for mixer, forward in zip(mixers, forwards, strict=True):
+            vars(mixer)["forward"] = forward
+
+
+def _on_first_tokens(forward: Any, length: int, /, *args: Any, **kwargs: Any) -> Any:
     output = forward(
         *(first_tokens(held, length) for held in args),
         **{name: first_tokens(held, length) for name, held in kwargs.items()},

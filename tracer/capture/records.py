@@ -127,6 +127,11 @@ class Storage:
         """How many writes it had taken before `time`."""
         return bisect_left(self.writes, time, key=_index) if self.writes else 0
 
+    def before_the_step(self, version: int) -> "tuple[Storage, int] | None":
+        """The record that tells how this version was made, if an earlier recording has it."""
+        made = self.leaf.recipe if self.leaf and not version else None
+        return made and (made, len(made.writes or ()))
+
     def writer(self, version: int) -> Op | None:
         """The operator that brought it to `version`."""
         return self.writes[version - 1] if self.writes and version else self.op
@@ -151,6 +156,7 @@ class Leaf:
     name: str
     content: Any = None  # the real tensor, if there is one
     trainable: bool = False
+    recipe: Storage | None = None  # if the model's constructor made it on meta: the record of that
 
 
 def producer(value: Value, reader: Op) -> Op | None:

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -131,7 +130,7 @@ class Capture:
         if leaf.role == "input":
             self._run.inputs.append(value)
         elif (recipe := self._built.recipes.get(id(tensor))) and not recipe[1].offset:
-            _inherit(value, recipe[1])
+            leaf.recipe, value.storage.origin = recipe[1].storage, recipe[1].storage.origin & ~UNWRITTEN
         return double
 
     def _end(self) -> None:
@@ -185,17 +184,18 @@ class Capture:
     def _prefill(self, prompt: dict[str, Any], length: int) -> tuple[Any, Any]:
         """The model's output for the prompt, and its encoder's. Mixers that would loop over its tokens see only the first few."""
         is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.may_be_recurrent(self._model)
-        mixers = [(mixer, mixer.forward) for mixer in (self._recurrent_mixers(prompt, length) if is_worth_it else ())]
-        for mixer, forward in mixers:
-            vars(mixer)["forward"] = partial(caches.shortened, forward, length)
         encoded = [None]
         if encoder := caches.encoder_of(self._model):
             encoder.register_forward_hook(lambda _, args, result: encoded.append(result))
+        if is_worth_it:  # if a mixer returns more than hidden states, shapes clash and the whole prompt has to run
+            with (
+                suppress(RuntimeError),
+                caches.shortened(self._recurrent_mixers(prompt, length), length),
+                self._autocast(),
+            ):
+                return self._model(**prompt), encoded[-1]
         with self._autocast():
-            output = self._model(**prompt)
-        for mixer, forward in mixers:
-            vars(mixer)["forward"] = forward
-        return output, encoded.pop()
+            return self._model(**prompt), encoded[-1]
 
     def _recurrent_mixers(self, prompt: dict[str, Any], length: int) -> list[nn.Module]:
         """The modules that write a recurrent state and nothing that grows, found by running a few tokens."""
@@ -213,7 +213,7 @@ class Capture:
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         run, recorder, step = self._run, self._recorder, self._step
         device, locator = self._device, recorder.locator
-        if "use_cache" in caches.parameters_of(self._model):
+        if caches.caches_by_default(self._model):
             kwargs = {"use_cache": False} | kwargs
         if step.recompute:
             training.checkpoint_blocks([self._modules[path] for path in run.layers] or [self._model])
@@ -254,12 +254,3 @@ def _device_class(modules: dict[str, nn.Module], parallel: Parallel | None) -> t
     from tracer.capture.sharding.rank import Rank
 
     return Rank
-
-
-def _inherit(value: Value, recipe: Value) -> None:
-    """Give a buffer's stand-in the history of the buffer."""
-    storage, made = value.storage, recipe.storage
-    storage.op, storage.place, storage.spec, storage.writes = made.op, made.place, made.spec, list(made.writes or ())
-    if made.leaf is not None and storage.leaf is not None:
-        storage.leaf.content = made.leaf.content
-    storage.origin = made.origin & ~UNWRITTEN

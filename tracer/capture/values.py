@@ -73,7 +73,10 @@ class Evaluator:
 
     def _compute(self, storage: Storage, version: int) -> torch.Tensor:
         spec, op = storage.spec, storage.writer(version)
-        real = storage.leaf.content if storage.leaf else None
+        made = storage.before_the_step(version)
+        real = self._contents[made] if made else storage.leaf and storage.leaf.content
+        if made:  # it may have been reshaped since
+            real = real.as_strided(spec.shape, spec.stride)  # type: ignore[union-attr]
         if real is not None and not version:
             return _laid_out(real.detach().to("cpu", dtype_of(spec)), spec)
         if op is None or not _is_computed(storage, op):
@@ -111,6 +114,8 @@ def _is_computed(storage: Storage, op: Op) -> bool:
 
 
 def _needs(storage: Storage, version: int) -> list[Version]:
+    if made := storage.before_the_step(version):
+        return [made]
     op = storage.writer(version)
     if op is None or not _is_computed(storage, op) or reads_only_shapes(op.call):
         return []

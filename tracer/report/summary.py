@@ -78,6 +78,8 @@ def _what_ran(ledger: Ledger) -> Iterator[Fact]:
         axes = [f"{axis}={size}" for axis in ("dp", "fsdp", "tp") if (size := getattr(layout, axis)) > 1]
         stage = f", ZeRO stage {layout.zero}" if layout.fsdp > 1 else ""
         yield "Layout", f"{', '.join(axes)}{stage}; figures are for one of {layout.devices:,} devices"
+    if share := units.ratio(ledger.unsplit_flops, ledger.total.flops):
+        yield "Not split", f"{units.percent(share)} of these FLOPs are repeated by every tensor-parallel rank"
     if setup.loss:
         yield "Loss", setup.loss
     if ledger.never_ran:
@@ -119,6 +121,7 @@ def _recipe(ledger: Ledger) -> str:
         has_frozen = trainable < ledger.params
         held = memory.gradients + memory.optimizer + (0 if has_frozen else memory.weights)
         beside = ", beside the weights" if has_frozen else ""
+        beside += " on each device" if ledger.setup.parallel else ""
         parts.append(f"{units.significant(held / trainable, 3)} bytes per trainable parameter{beside}")
     return "; ".join(parts)
 

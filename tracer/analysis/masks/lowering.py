@@ -113,6 +113,8 @@ class _Lowering:
 
     def stored(self, storage: Storage, version: int, frame: Frame, depth: int) -> Term:
         frame = Frame(frame.offset, tuple(s if n > 1 else 0 for n, s in zip(self._sizes, frame.strides, strict=True)))
+        if made := storage.before_the_step(version):
+            return self.stored(*made, frame, depth)
         op, dtype = storage.writer(version), storage.spec.dtype
         is_scores = op in self._scores
         is_known = not (storage.origin & UNKNOWN or is_scores)
