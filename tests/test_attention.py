@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import tracer
@@ -42,11 +42,18 @@ def by_hand(scores):
     return weights / weights.sum(-1, keepdim=True)
 
 
+def assigned(scores, *indices):
+    scores[(..., *indices)] = -torch.inf
+    return scores
+
+
 STYLES = {
     "boolean": lambda q, k, v, rule: F.scaled_dot_product_attention(q, k, v, allowed(rule)),
     "additive": lambda q, k, v, rule: F.scaled_dot_product_attention(q, k, v, additive(allowed(rule))),
     "masked_fill": lambda q, k, v, rule: (q @ k.mT / 2).masked_fill(~allowed(rule), -torch.inf).softmax(-1) @ v,
     "in place": lambda q, k, v, rule: (q @ k.mT).masked_fill_(allowed(rule) == 0, -1e9).softmax(-1) @ v,
+    "assigned": lambda q, k, v, rule: assigned(q @ k.mT, ~allowed(rule)).log_softmax(-1).exp() @ v,
+    "by indices": lambda q, k, v, rule: assigned(q @ k.mT, *(~allowed(rule)).nonzero().T).softmax(-1) @ v,
     "bert": lambda q, k, v, rule: (q @ k.mT + (1.0 - allowed(rule).float()) * -10000.0).softmax(-1) @ v,
     "where": lambda q, k, v, rule: by_hand(torch.where(allowed(rule), q @ k.mT, torch.finfo(q.dtype).min)) @ v,
     "einsum": lambda q, k, v, rule: torch.einsum(
@@ -73,6 +80,63 @@ def test_every_way_to_write_a_mask_counts_its_open_pairs(mask, style, device):
     assert t.matmul_flops == t.by("kind")["attention"].matmul_flops == PER_PAIR * pairs
     assert t.masked_flops == PER_PAIR * (64 - pairs)
     assert not t.assumptions
+
+
+@pytest.mark.parametrize("style", [style for style in STYLES if style != "baddbmm"])
+def test_every_way_over_a_batch(style):
+    t = trace_function(lambda *tensors: STYLES[style](*tensors, RULES["window"][0]), *[meta(3, 2, 8, 4)] * 3)
+    assert (t.by("kind")["attention"].matmul_flops, t.assumptions) == (3 * PER_PAIR * 21, [])
+
+
+def test_slices_of_the_scores_set_in_place():
+    def attend(q, k, v):
+        scores = q @ k.mT
+        scores[1, :, :, 5:] = -torch.inf
+        scores[:, 0, 2:4, :1] = -torch.inf
+        return scores.softmax(-1) @ v
+
+    t = trace_function(attend, *[meta(3, 2, 8, 4)] * 3)
+    assert (t.matmul_flops, t.assumptions) == (PER_PAIR // 2 * (6 * 64 - 2 * 8 * 3 - 3 * 2), [])
+
+
+def test_talking_heads_and_learned_queries():
+    def talk(self, q, k, v):
+        return self.after(self.before(q @ k.mT).masked_fill(~allowed(RULES["causal"][0]), -1e30).softmax(-1)) @ v
+
+    talking = tracer.trace(Function(talk, before=nn.Conv2d(2, 2, 1), after=nn.Conv2d(2, 2, 1)), inputs=qkv())
+    assert talking.by("kind")["attention"].matmul_flops == PER_PAIR * 36
+    pool = Function(lambda self, x: (self.query @ x.mT).softmax(-1) @ x, query=nn.Parameter(torch.ones(3, 4)))
+    assert tracer.trace(pool, inputs=meta(2, 8, 4)).by("kind")["attention"].matmul_flops == PER_PAIR * 3 * 8
+
+
+def test_an_encoder_with_padding_and_a_mask_of_blocks():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    t = tracer.trace(encoder, inputs=(meta(2, 8, 8), None, torch.arange(8) >= torch.tensor([[8], [3]])))
+    assert t.by("kind")["attention"].matmul_flops == PER_PAIR * 8 * (8 + 3)
+    diagonal = BlockMask.from_kv_blocks(
+        torch.ones(1, 1, 2).int(), torch.tensor([[[[0, 1], [1, 0]]]]).int(), BLOCK_SIZE=4
+    )
+    assert (
+        trace_function(lambda *each: flex_attention(*each, block_mask=diagonal), *qkv()).matmul_flops == PER_PAIR * 32
+    )
+
+
+def test_the_backward_of_a_hand_written_function_is_masked_too():
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            weights = (q @ k.mT + additive(allowed(RULES["causal"][0]))).softmax(-1)
+            ctx.save_for_backward(q, k, v, weights)
+            return weights @ v
+
+        @staticmethod
+        def backward(ctx, grad):
+            q, k, v, weights = ctx.saved_tensors
+            scores = weights * (grad @ v.mT)
+            return scores @ k, scores.mT @ q, weights.mT @ grad
+
+    t = trace_function(Attend.apply, *[each.requires_grad_() for each in qkv()], mode="train")
+    assert t.by("kind")["attention"].matmul_flops == 3 * PER_PAIR * 36
 
 
 def test_only_bytes_and_hardware_flops_tell_fused_from_written_out():
@@ -229,6 +293,12 @@ def test_a_million_tokens():
     n, window = 2**20, 4096
     t = trace_function(lambda *tensors: F.scaled_dot_product_attention(*tensors, BUILDERS[1](n, window, 0)), *qkv(n))
     assert t.matmul_flops == PER_PAIR * (window * (window + 1) // 2 + (n - window) * window)
+
+
+def test_a_long_strided_mask():
+    n = 3 * 2**16
+    t = trace_function(lambda *tensors: F.scaled_dot_product_attention(*tensors, BUILDERS[3](n, 0, 2)), *qkv(n))
+    assert t.matmul_flops == PER_PAIR * 3 * (n // 3) * (n // 3 + 1) // 2  # three causal masks, interleaved
 
 
 def test_a_huge_mask_with_no_structure_is_refused():

@@ -96,7 +96,7 @@ def test_a_triton_kernel():
     tracer.register_cost(double, output=torch.empty_like)(lambda x: tracer.Cost(vector_flops=x.numel()))
     try:
         with tracer.record(model) as real:
-            assert model(x).sum() == 48
-        assert tracer.trace(model, inputs=x).flops == real.flops - 16 == 32  # less the sum
+            result = model(x)
+        assert (result.sum(), tracer.trace(model, inputs=x).flops, real.flops) == (48, 32, 32)
     finally:
         CUSTOM_RULES.clear()

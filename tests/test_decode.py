@@ -115,6 +115,55 @@ def test_plain_modules_with_their_own_cache():
     assert not model.keys.any()
 
 
+def in_one_buffer(self, x, cache):
+    for layer in range(len(cache)):
+        cache[layer, :, 19:20] = x.to(cache.dtype)
+        x = F.scaled_dot_product_attention(x, cache[layer, :, :20].float(), cache[layer, :, :20].float())
+    return x
+
+
+def out_of_place(self, x, cache):
+    cache = cache.index_copy(2, torch.tensor([19]), x.expand(3, 2, 1, 8))
+    return F.scaled_dot_product_attention(x, cache[0], cache[1]), cache
+
+
+def stacked(self, x, cache):
+    parts = [torch.cat([part, x], 1) for part in cache]
+    return F.scaled_dot_product_attention(x, parts[0], parts[1]), torch.stack(parts)
+
+
+def shifted(self, x, state):
+    state.copy_(state.roll(-1, 2))
+    state[:, :, -1] = x[:, 0]
+    return state.sum(2)
+
+
+@pytest.mark.parametrize(
+    ("forward", "dtype", "per_token", "length"),
+    [
+        (in_one_buffer, torch.float32, 3 * 8 * 4, 32),
+        (in_one_buffer, torch.int8, 3 * 8, 32),
+        (out_of_place, torch.float32, 3 * 8 * 4, 32),
+        (stacked, torch.float32, 3 * 8 * 4, 33),
+        (shifted, torch.float32, 0, 32),
+    ],
+)
+def test_layouts_of_a_cache(forward, dtype, per_token, length):
+    t = tracer.trace(Function(forward), mode="decode", inputs=(meta(2, 1, 8), meta(3, 2, 32, 8, dtype=dtype)))
+    assert (t.kv_bytes_per_token, t.memory.kv_cache) == (per_token, 3 * 2 * length * 8 * dtype.itemsize)
+
+
+def test_a_context_that_the_inputs_do_not_have_is_refused():
+    with pytest.raises(tracer.TraceError, match="attends to itself alone"):
+        tracer.trace(small_config("llama"), 2048, mode="decode", inputs=torch.tensor([[5]]))
+
+
+def test_weights_kept_in_buffers_are_read_and_held():
+    model = Function(lambda self, x: F.linear(x, self.weight.to(x.dtype)), weight=nn.Buffer(torch.zeros(64, 32).char()))
+    t = tracer.trace(model, inputs=meta(1, 32))
+    assert (t.memory.weights, t.min_bytes) == (64 * 32, 64 * 32 + 4 * (32 + 64))
+
+
 def test_a_real_cache_may_be_passed_and_is_left_alone():
     model = AutoModelForCausalLM.from_config(small_config("llama")).eval()
     with torch.no_grad():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tracer
-from tests.support import meta, small_config
+from tests.support import Function, meta, small_config
 
 WIDTH, HIDDEN = 8, 16
 EXPERT = 3 * WIDTH * HIDDEN
@@ -24,7 +24,8 @@ class Stacked(nn.Module):
         return F.glu(x @ self.up[number]) @ self.down[number]
 
     def forward(self, x):  # [tokens, WIDTH]
-        gates, chosen = self.router(x).softmax(-1).topk(self.k)
+        self.router.scores = self.router(x)
+        gates, chosen = self.router.scores.softmax(-1).topk(self.k)
         return getattr(self, self.style)(x, gates, chosen)
 
     def loop(self, x, gates, chosen):
@@ -60,6 +61,15 @@ class Stacked(nn.Module):
         y = F.glu(torch.einsum("td,edh->eth", x, self.up)) @ self.down  # [experts, tokens, WIDTH]
         return (y * x.new_zeros(len(x), self.experts).scatter(1, chosen, gates).T[..., None]).sum(0)
 
+    def one_by_one(self, x, gates, chosen):
+        scores, picked = self.router.scores, x.new_zeros(len(x), self.experts, dtype=torch.bool)
+        for _ in range(self.k):
+            picked = picked | F.one_hot(scores.masked_fill(picked, -torch.inf).argmax(-1), self.experts).bool()
+        out = torch.zeros_like(x)
+        for number in (number for number in range(self.experts) if picked[:, number].any()):
+            out[picked[:, number]] += self.expert(number, x[picked[:, number]])
+        return out * gates[:, :1]
+
     def soft(self, x, gates, chosen):
         self.favourites = chosen
         y = F.glu(torch.einsum("td,edh->eth", x, self.up)) @ self.down
@@ -83,7 +93,7 @@ class Listed(Stacked):
         return (y.gather(1, chosen[..., None].expand(-1, -1, WIDTH)) * gates[..., None]).sum(1)
 
 
-SPARSE = [(Stacked, style) for style in ("loop", "by_gate", "by_token", "grouped", "gather")]
+SPARSE = [(Stacked, style) for style in ("loop", "by_gate", "by_token", "grouped", "gather", "one_by_one")]
 SPARSE += [(Listed, style) for style in ("loop", "by_gate", "by_token")]
 DENSE = [(Stacked, "dense"), (Listed, "dense")]
 
@@ -109,6 +119,68 @@ def test_training_costs_three_passes(form, style):
     t = tracer.trace(form(style), inputs=meta(4, WIDTH, requires_grad=True), mode="train")
     assert (t.matmul_flops, t.wasted_flops) == (3 * 6400, 3 * 2 * 4 * 2 * EXPERT if style == "dense" else 0)
     assert sum(t.audit.values()) == t.flops
+
+
+def with_experts(forward, experts=4):
+    listed = Listed("loop", experts)
+    return Function(forward, router=listed.router, mlps=listed.mlps)
+
+
+def per_sequence(self, x):
+    out, (gates, chosen) = torch.zeros_like(x), self.router(x.mean(1)).topk(2)
+    for number, mlp in enumerate(self.mlps):
+        rows, slots = (chosen == number).nonzero(as_tuple=True)
+        out[rows] += mlp(x[rows]) * gates[rows, slots, None, None]
+    return out
+
+
+def per_sequence_in_python(self, x):
+    gates, chosen = self.router(x.mean(1)).topk(2)
+    return [sum(gates[row, n] * self.mlps[chosen[row, n]](x[row]) for n in (0, 1)) for row in range(len(x))]
+
+
+@pytest.mark.parametrize("forward", [per_sequence, per_sequence_in_python])
+def test_a_choice_for_each_sequence_wastes_nothing(forward):
+    t = tracer.trace(with_experts(forward), inputs=meta(6, 10, WIDTH))
+    assert (t.matmul_flops, t.wasted_flops) == (2 * 6 * (4 * WIDTH + 10 * 2 * EXPERT), 0)
+    assert t.params - t.active_params == 2 * EXPERT
+
+
+def test_experts_that_run_before_the_router_or_choose_their_tokens():
+    def early(self, x):
+        results, (gates, chosen) = torch.stack([mlp(x) for mlp in self.mlps], 1), self.router(x).topk(2)
+        return results.gather(1, chosen[..., None].expand(-1, -1, WIDTH)) * gates[..., None]
+
+    def choosy(self, x):
+        return [mlp(x[rows]) for mlp, rows in zip(self.mlps, self.router(x).T.topk(3).indices, strict=True)]
+
+    for forward, idle_runs in ((early, 2), (choosy, 0)):
+        t = tracer.trace(with_experts(forward), inputs=meta(6, WIDTH))
+        assert (t.matmul_flops, t.wasted_flops) == (2 * 6 * (4 * WIDTH + 2 * EXPERT), 2 * 6 * idle_runs * EXPERT)
+        assert t.params - t.active_params == 2 * EXPERT
+
+
+def test_each_expert_padded_to_a_capacity():
+    def forward(self, x):
+        chosen = F.one_hot(self.router(x).argmax(-1), 4)  # [tokens, experts]
+        slots = F.one_hot((chosen.cumsum(0) - 1).clamp(0, 4), 5) * chosen[..., None]  # [tokens, experts, capacity]
+        return F.glu(torch.einsum("tec,td->ecd", slots.float(), x) @ self.up) @ self.down
+
+    stacked = Stacked("loop")
+    t = tracer.trace(Function(forward, router=stacked.router, up=stacked.up, down=stacked.down), inputs=meta(12, WIDTH))
+    assert (t.wasted_flops, t.params - t.active_params) == (2 * (4 * 5 - 12) * EXPERT, 3 * EXPERT)
+
+
+@pytest.mark.parametrize("pick", [lambda x, s: x * s.argmax(-1, True), lambda x, s: x[:, s[0, :, 0].topk(2).indices]])
+def test_layers_in_series_are_no_experts_whatever_their_number(pick):
+    def forward(self, x):
+        x = pick(x, self.router(x))
+        for mlp in self.mlps:
+            x = x + mlp(x)
+        return x
+
+    t = tracer.trace(with_experts(forward), inputs=meta(1, 4, WIDTH))
+    assert (t.wasted_flops, t.active_params) == (0, t.params)
 
 
 def test_a_choice_that_gates_nothing_wastes_nothing():

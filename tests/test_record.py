@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import AutoModelForCausalLM
 
 import tracer
@@ -71,6 +72,17 @@ def test_generate():
     assert t.by("kind")["attention"].matmul_flops == 3 * 4 * 32 * (9 * 10 // 2)
     assert t["lm_head"].matmul_flops == 4 * 2 * 32 * 97
     assert (t.memory.kv_cache, t.kv_bytes_per_token) == (9 * 3 * 2 * 16 * 4, 3 * 2 * 16 * 4)
+
+
+def test_flex_attention_and_a_mask_that_is_a_view():
+    q, everything = torch.randn(1, 2, 8, 4), torch.ones(3, 12, 12, dtype=torch.bool).tril()
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 8, 8, device="cpu")
+    mask, model = everything[2, 4:, 4:], nn.Identity()
+    with tracer.record(model) as t:
+        flexible = flex_attention(q, q, q, block_mask=blocks)
+        fused = nn.functional.scaled_dot_product_attention(q, q, q, mask)
+    torch.testing.assert_close(flexible, fused)
+    assert t.by("kind")["attention"].matmul_flops == 2 * (2 * 16 * 36)
 
 
 def test_the_fast_path_of_an_encoder_layer_is_looked_into():

@@ -1,6 +1,7 @@
 """The user's model, and the process, come back as they went in."""
 
 import copy
+import functools
 import gc
 import random
 import threading
@@ -78,6 +79,13 @@ def test_inputs_and_tensors_in_closures_are_untouched():
 
     tracer.trace(Function(forward), inputs=(x, cache), mode="train")
     assert (scale.grad, x.grad, len(cache), cache[0].sum()) == (None, None, 1, 0)
+
+
+def test_a_constant_that_is_cached_outside_the_model_becomes_real():
+    causal = functools.cache(lambda n: torch.ones(n, n, dtype=torch.bool).tril())
+    model, x = Function(lambda _, x: F.scaled_dot_product_attention(x, x, x, causal(8))), torch.randn(2, 8, 4)
+    assert [tracer.trace(model, inputs=x).matmul_flops for _ in range(2)] == [2 * 16 * 36] * 2
+    torch.testing.assert_close(model(x), F.scaled_dot_product_attention(x, x, x, is_causal=True))
 
 
 def products_of_meta_attention():

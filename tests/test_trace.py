@@ -145,6 +145,11 @@ def test_audit_names_weights_that_are_shared_unused_or_looked_up_by_index():
     assert t.min_bytes == 4 * (5 * 8 + 64) + 8 * 5 + 4 * 5 * 8  # rows and weight; ids; output
 
 
+def test_tokens_are_those_of_the_data_and_not_of_a_time_step():
+    model = Function(lambda self, time, x: self.layer(x) + time[:, None, None], layer=nn.Linear(4, 6))
+    assert tracer.trace(model, inputs=(meta(2), meta(2, 10, 4))).tokens == 20
+
+
 def test_a_head_for_the_last_position_alone_is_counted_for_all():
     class Sampler(nn.Module):
         def __init__(self):

@@ -137,6 +137,16 @@ def test_micro_batches_share_one_update():
     assert sum(five.audit.values()) == five.flops
 
 
+def test_an_auxiliary_loss_does_not_stand_for_the_other_outputs():
+    def forward(self, x):
+        logits = self.layers[0](x)
+        return logits, self.layers[1](x).mean() + (logits.mean() if self.is_whole else 0)
+
+    for is_whole, words in ((True, "the model's own"), (False, "the model's own plus the mean of the outputs")):
+        t = train(Function(forward, layers=two_layers(), is_whole=is_whole))
+        assert (t.matmul_flops, t.ledger.setup.loss) == (6 * PRODUCT, words)
+
+
 def test_losses():
     assert "mean of the outputs" in train(two_layers()).ledger.setup.loss
     language_model = nn.Sequential(nn.Embedding(32, 8), nn.Linear(8, 32))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tracer.errors import TraceError as TraceError
     from tracer.hardware.devices import Device as Device
     from tracer.length_scaling import scaling as scaling
+    from tracer.planning import plan as plan
     from tracer.recording import record as record
     from tracer.result import Trace as Trace
     from tracer.saving import load as load
@@ -30,6 +31,7 @@ _HOMES = {
     "TraceError": "errors",
     "compare": "comparison",
     "load": "saving",
+    "plan": "planning",
     "record": "recording",
     "register_cost": "costs.custom",
     "scaling": "length_scaling",

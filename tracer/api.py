@@ -194,6 +194,23 @@ def _covers_one_position(run: Run, fed: Inputs) -> bool:
     return bool(run.outputs) and fed.seq_len != 1 and run.outputs[0].spec.shape[1:-1] in ((), (1,))
 
 
+def _context(run: Run, seq_len: int | None) -> int:
+    """The context of a decode step with the user's own cache."""
+    fused = (op.call["key"].shape[-2] for op in run.ops if "key" in op.call.arguments)
+    written_out = (op.call.out.shape[-1] for op in run.ops if op.call.name == "_softmax" and len(op.call.out.shape) > 2)
+    keys = max(fused, default=0) or max(written_out, default=0)
+    if seq_len and keys == 1 < seq_len:
+        raise TraceError(
+            f"seq_len is {seq_len:,}, but with these inputs= the new token attends to itself alone. Pass the cache "
+            "too; or leave inputs= out, and a transformers model fills its own."
+        )
+    if seq_len and 0 < keys < seq_len:
+        run.assumptions.append(
+            f"The given cache has {keys:,} keys for a context of {seq_len:,}: it is taken as a window."
+        )
+    return seq_len or keys or 1
+
+
 def _size_of_given(fed: Inputs, run: Run, mode: str, batch_size: int, seq_len: int | None) -> tuple[int, int]:
     """The batch size and length that the user's own inputs stand for."""
     sequences = fed.batch_size or batch_size
@@ -205,9 +222,7 @@ def _size_of_given(fed: Inputs, run: Run, mode: str, batch_size: int, seq_len: i
                 f"A decode step takes one token per sequence, but inputs= has {fed.seq_len:,}. Pass the new token "
                 "alone with the cache, or use mode='forward'."
             )
-        keys = (op.call["key"].shape[-2] for op in run.ops if "key" in op.call.arguments)
-        softmaxes = (op.call.out.shape[-1] for op in run.ops if op.call.name == "_softmax")
-        return sequences, seq_len or max(keys, default=0) or max(softmaxes, default=1)
+        return sequences, _context(run, seq_len)
     if seq_len is None or seq_len == fed.seq_len:
         return sequences, fed.seq_len or 1
     rows = sequences * (fed.seq_len or 1)

@@ -71,7 +71,8 @@ def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict
         if op.site.phase == FORWARD:
             for value in op.inputs:
                 if (parameter := parameter_in.get(value.storage)) and not kinds[parameter] and not _fills(op, value):
-                    kinds[parameter] = kernel.kind
+                    is_table = op.call.name == "add" and len(value.spec.shape) > 1  # learned positions
+                    kinds[parameter] = "embedding" if is_table and kernel.kind == "elementwise" else kernel.kind
     return kinds, dict(work)
 
 

@@ -12,10 +12,11 @@ from tracer.analysis.pricing import Pricer, Role
 from tracer.capture import private
 from tracer.capture.records import INLINED, Op, Storage, Value, producer
 from tracer.costs.attention import FUSED_ATTENTION, mask_of, scores_shape
-from tracer.costs.products import operands
+from tracer.costs.products import gemm, operands
 from tracer.errors import TraceError
 
-_SOFTMAX = frozenset({"_softmax", "_safe_softmax", "exp"})
+_SOFTMAX = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "exp"})
+_MASKING = frozenset({"tril", "triu", "index_put"})
 _ROW_STATISTICS = frozenset({"max", "amax", "sum", "logsumexp"})
 _MAX_STEPS = 24  # between a product and its softmax
 
@@ -26,6 +27,7 @@ class AttentionFinder:
         self.assumptions: dict[str, str] = {}  # by source line
         self.keys_and_values: list[tuple[Op, Value]] = []
         self._index, self._pricer = index, pricer
+        self._mixing_heads: set[Op] = set()
         self._by_formula: dict[tuple[Sizes, Term], tuple[int, bool]] = {}
         self._by_storage: dict[tuple[Storage, int, Region], tuple[int, bool]] = {}
         for op in index.forward(lambda call: call.op in FUSED_ATTENTION):
@@ -55,8 +57,9 @@ class AttentionFinder:
 
     def _written_out(self, softmax: Op) -> None:
         """A product of two activations, elementwise steps, a softmax, more steps, and a product with the result."""
+        axis = softmax.call.arguments.get("dim", -1)
         before: dict[Op, None] = {}
-        if not self._leads_to_scores(softmax.inputs[0], softmax, before, _MAX_STEPS):
+        if not self._leads_to_scores(softmax.inputs[0], softmax, softmax.call.out.shape[axis], before, _MAX_STEPS):
             return
         after = self._weighted_sum(softmax)
         if after is None:
@@ -64,37 +67,53 @@ class AttentionFinder:
         # Sinks are joined on as extra columns. They are no pairs, so the mask is counted before that.
         reader = next((op for op in before if op.call.name == "cat"), softmax)
         scores = max(reader.inputs, key=lambda value: value.spec.numel)
-        pairs = scores.spec.numel
-        region = whole_region(scores, scores.spec.shape, softmax.call.arguments.get("dim", -1))
-        open_pairs = self._open_pairs(reader, scores, region, before)
-        for op in (*before, softmax, *after):
+        open_pairs = self._open_pairs(reader, scores, whole_region(scores, scores.spec.shape, axis), before)
+        for op in (op for op in (*before, softmax, *after) if op not in self._mixing_heads):
             adds_mask = op.call.name in ("add", "baddbmm") and any(producer(v, op) not in before for v in op.inputs)
-            self.roles[op] = Role("attention", pairs, open_pairs, adds_mask and op in before, 0, op in after)
+            self.roles[op] = Role(
+                "attention", scores.spec.numel, open_pairs, adds_mask and op in before, 0, op in after
+            )
             if places := operands(op.call):
                 self.keys_and_values += [(op, op.inputs[place]) for place in places[1:]]
 
-    def _leads_to_scores(self, value: Value, reader: Op, chain: dict[Op, None], steps: int) -> bool:
+    def _leads_to_scores(self, value: Value, reader: Op, keys: int, chain: dict[Op, None], steps: int) -> bool:
         op = producer(value, reader)
         if op is None or not steps or op in self.roles:
             return False
         if op in chain:
             return True
-        call = op.call
-        if places := operands(call):
-            found = self._pricer.plain(call)[0] == "matmul" and not any(self._is_weight(op.inputs[p]) for p in places)
-        elif is_elementwise(op) or call.name == "cat" or call.name in _ROW_STATISTICS:
-            largest = max(each.spec.numel for each in op.inputs) if op.inputs else 0
-            sources = [each for each in op.inputs if each.spec.nbytes == largest * each.spec.itemsize]
-            sources = sources if largest >= call.out.numel or call.name == "cat" else []
-            found = any([self._leads_to_scores(each, op, chain, steps - 1) for each in sources if each.spec.is_float])
-            if found:
-                statistics = [producer(each, op) for each in op.inputs]
-                chain |= {each: None for each in statistics if each and self._is_statistic(each, chain)}
-        else:
-            found = False
-        if found:
+        call, sources = op.call, []
+        if operands(call) and self._makes_scores(op, keys):
             chain[op] = None
-        return found
+            return True
+        if data := self._mixed_by_weights(op):
+            sources = [data]
+        elif is_elementwise(op) or call.name in _MASKING or call.name == "cat":
+            floats = [each for each in op.inputs if each.spec.is_float]
+            largest = max((each.spec.numel for each in floats), default=0)
+            if largest >= call.out.numel or call.name == "cat":
+                sources = [each for each in floats if each.spec.nbytes == largest * each.spec.itemsize]
+        found = [each for each in sources if self._leads_to_scores(each, op, keys, chain, steps - 1)]
+        if found:
+            statistics = [producer(each, op) for each in op.inputs]
+            chain |= {each: None for each in statistics if each and self._is_statistic(each, chain)}
+            chain[op] = None
+            self._mixing_heads.update([op] if data else ())
+        return bool(found)
+
+    def _makes_scores(self, product: Op, keys: int) -> bool:
+        """A learned query is a weight too. Unlike a router's or a classifier's, it does not supply the softmax's axis."""
+        sizes = gemm(product.call)
+        if sizes is None or self._pricer.plain(product.call)[0] != "matmul":
+            return False
+        first, second = (self._is_weight(product.inputs[place]) for place in operands(product.call) or ())
+        own, other = sizes[1:3] if first else sizes[2:0:-1]  # the free axes of the weight and of the data
+        return not (first or second) or (first != second and own % keys != 0 == other % keys)
+
+    def _mixed_by_weights(self, op: Op) -> Value | None:
+        """Talking heads: a weight mixes the scores of the heads, and leaves their number as it is."""
+        data = [op.inputs[place] for place in operands(op.call) or () if not self._is_weight(op.inputs[place])]
+        return data[0] if len(data) == 1 and data[0].spec.numel == op.call.out.numel else None
 
     @staticmethod
     def _is_statistic(op: Op, chain: Collection[Op]) -> bool:
@@ -102,23 +121,26 @@ class AttentionFinder:
 
     def _weighted_sum(self, softmax: Op) -> list[Op] | None:
         """The operators from the softmax to the product that uses it."""
-        chain, summed, found = {softmax: None}, softmax.call.name != "exp", False
+        chain: dict[Op | None, None] = {softmax: None}
+        summed, product = softmax.call.name != "exp", None
         for op in islice(self._index.after(softmax), _MAX_STEPS):
-            if found and summed:
+            if product and summed:
                 break
-            sources = (producer(value, op) for value in op.inputs)
-            if not any(source in chain and not operands(source.call) for source in sources if source):
+            if not any((source := producer(value, op)) in chain and source is not product for value in op.inputs):
                 continue
-            if places := operands(op.call):
-                if any(self._is_weight(op.inputs[place]) for place in places):
-                    continue
-                found = True
-            elif op.call.name == "sum":
+            places = operands(op.call)
+            if op.call.name == "sum":
                 summed = True
-            elif not (is_elementwise(op) or op.call.name == "native_dropout") or found:
+            elif product:
+                continue
+            elif places and not any(self._is_weight(op.inputs[place]) for place in places):
+                product = op
+            elif self._mixed_by_weights(op):
+                self._mixing_heads.add(op)
+            elif not (is_elementwise(op) or op.call.name == "native_dropout"):
                 continue
             chain[op] = None
-        return list(chain)[1:] if found and summed else None
+        return [op for op in chain if op and op is not softmax] if product and summed else None
 
     def _is_weight(self, value: Value) -> bool:
         storage = value.storage

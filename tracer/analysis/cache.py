@@ -1,7 +1,7 @@
 """What a step keeps for the next token, and the products that it wastes on tokens already seen."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -12,6 +12,8 @@ from tracer.capture.records import Call, Op, Storage, Value, producer
 from tracer.costs.products import operands
 
 _MAX_STEPS = 8
+_PUTS = frozenset({"copy", "index_copy", "index_put", "scatter", "slice_scatter", "select_scatter"})
+_COPIES = frozenset({"clone", "_to_copy", "repeat", "index_select", "index", "mul"})
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,19 @@ def find_cache(index: Index, attended: list[tuple[Op, Value]], setup: Setup) -> 
     run = index.run
     if setup.mode == "train" or not run.ops:
         return Cache({}, {}, {}, 0)
-    read = {_uncopied(value, op).storage for op, value in attended}
+    read = {storage for op, value in attended for storage in _behind(value, op)}
     before, after = (run.cache_before, run.cache_after) if run.cache_after else _own_cache(index, read, setup.mode)
     appends: dict[Op, int] = {}
     by_tokens: Counter[int] = Counter()  # bytes added, by the number of tokens that they are for
     for storage in {value.storage for value in after}:
-        op = storage.writer(len(storage.writes or ()))
-        if op is None or op.index < run.ops[0].index:
-            continue
-        new = next((value.spec for value in reversed(op.inputs[1:]) if value.spec.is_float), None)
-        if new and _joins_tokens(op.call) and new.numel:
-            tokens = setup.batch_size * new.shape[op.call["dim"]]
-        elif new and storage.writes and (new.numel < storage.spec.numel or storage in read):
-            tokens = setup.tokens
-        else:
-            continue
-        appends[op] = new.numel * storage.spec.itemsize
-        by_tokens[tokens] += appends[op]
+        writers = [op for op in (storage.op, *(storage.writes or ())) if op and op.index >= run.ops[0].index]
+        added = {op: op.inputs[-1].spec for op in writers if _joins_tokens(op.call) or op.call.name in _PUTS}
+        is_state = storage not in read and sum(spec.numel for spec in added.values()) >= storage.spec.numel
+        for op, new in added.items():
+            joins = op.call.name == "cat"
+            if new.numel and (joins or not is_state):
+                appends[op] = new.numel * storage.spec.itemsize
+                by_tokens[setup.batch_size * new.shape[op.call["dim"]] if joins else setup.tokens] += appends[op]
     own = [setup.tokens] if setup.tokens in by_tokens else by_tokens  # an encoder's tokens are not the sequence's
     return Cache(_held(before), _held(after), appends, sum(by_tokens[tokens] // tokens for tokens in own))
 
@@ -63,44 +61,51 @@ def _joins_tokens(call: Call) -> bool:
     return rank > 2 and call["dim"] % rank != rank - 1
 
 
-def _uncopied(value: Value, reader: Op) -> Value:
-    while (op := producer(value, reader)) and op.call.name in ("clone", "_to_copy", "repeat", "index_select"):
+def _behind(value: Value, reader: Op) -> Iterator[Storage]:
+    """The storages that a tensor is a copy, a cast or a rescaling of."""
+    for _ in range(_MAX_STEPS):
+        yield value.storage
+        op = producer(value, reader)
+        if op is None or op.call.name not in _COPIES:
+            return
         value, reader = op.inputs[0], op
-    return value
 
 
 def _own_cache(index: Index, attended: set[Storage], mode: str) -> tuple[list[Value], list[Value]]:
     """For a model that names no cache: tensors from outside that it writes to, extends, attends to or hands back."""
     run = index.run
-
-    def is_held(storage: Storage) -> bool:
-        return storage.leaf is not None and storage.leaf.role in ("input", "buffer") and len(storage.spec.shape) > 1
-
-    def whole(storage: Storage) -> Value:
-        return Value(None, 0, storage.spec, storage, 0)
-
-    held = [storage for storage in run.storages if is_held(storage) and storage.spec.is_float]
-    start = run.ops[0].index
-    kept = dict.fromkeys(storage for storage in held if storage.writes and storage.writes[-1].index >= start)
-    successors: dict[Storage, Storage] = {}  # from each part of the cache as it began to its latest form
-    beginnings: dict[Storage, Storage] = {}
+    held = {storage for storage in run.storages if _may_be_cache(storage)}
+    kept = {storage for storage in held if storage.writes or (mode == "decode" and storage in attended)}
+    replaced: set[Storage] = set()
+    latest: dict[Storage, None] = {}  # the newest form of each part that is made anew at every step
     for storage in run.storages:
-        if storage.op is not None and not storage.leaf and _joins_tokens(storage.op.call):
-            first = storage.op.inputs[0].storage
-            is_fresh = storage in attended and not first.nbytes
-            if is_fresh or first in beginnings or (is_held(first) and mode == "decode"):
-                beginnings[storage] = beginnings.get(first, first)
-                successors[beginnings[storage]] = storage
-    if mode == "decode":
-        kept |= dict.fromkeys(storage for storage in held if storage in attended)
+        op = storage.op
+        if op is not None and not storage.leaf and (_joins_tokens(op.call) or op.call.name in _PUTS):
+            old = op.inputs[0].storage
+            is_first = storage in attended and not old.nbytes
+            if is_first or old in latest or (old in held and mode == "decode"):
+                replaced.add(old)
+                latest.pop(old, None)
+                latest[storage] = None
+    if mode == "decode":  # a recurrent state goes in, and one of its shape comes out
         returned = [value.storage for value in run.outputs[1:] if not value.storage.leaf]
-        for value in run.inputs[1:]:  # a recurrent state
-            match = next((each for each in returned if each.spec.shape == value.spec.shape), None)
-            if match and value.spec.is_float and value.storage not in successors:
-                returned.remove(match)
-                successors[value.storage] = match
-    after = [successors.get(storage, storage) for storage in kept | successors]
-    return [whole(storage) for storage in kept | successors], [whole(storage) for storage in after]
+        for old in (value.storage for value in run.inputs[1:] if value.storage in held - replaced - kept):
+            if new := next((each for each in returned if each.spec.shape == old.spec.shape), None):
+                returned.remove(new)
+                replaced.add(old)
+                latest[new] = None
+    before, after = kept | (replaced & held), (kept - replaced) | latest.keys()
+    return [_whole(storage) for storage in before], [_whole(storage) for storage in after]
+
+
+def _may_be_cache(storage: Storage) -> bool:
+    spec, leaf = storage.spec, storage.leaf
+    is_numbers = spec.is_float or spec.dtype in ("int8", "uint8")
+    return leaf is not None and leaf.role in ("input", "buffer") and len(spec.shape) > 1 and is_numbers
+
+
+def _whole(storage: Storage) -> Value:
+    return Value(None, 0, storage.spec, storage, 0)
 
 
 def reprojections(cache: Cache, uses: list[WeightUse], tokens: int) -> dict[Op, Fraction]:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 
+from tracer.analysis.cache import Cache
 from tracer.analysis.fusion import tuned_rows
 from tracer.analysis.ledger import Footprint
 from tracer.analysis.memory import measure_memory
 from tracer.analysis.step import PricedStep
 from tracer.analysis.weights import GATHERS
-from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE, Storage
+from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE, Op, Storage
 from tracer.capture.values import reads_only_shapes
 
 
@@ -26,7 +27,8 @@ def _min_bytes(step: PricedStep) -> int:
     for storage, held in cache.after.items():  # a recurrent state is written whole
         writer = storage.writer(len(storage.writes or ()))
         total += held if writer and writer.index >= start and writer not in cache.appends else 0
-    ends = {value.storage: value.spec.nbytes for value in (*run.inputs, *run.outputs)}
+    outputs = [value for value in run.outputs if not _repacks(value.storage.op, cache)]
+    ends = {value.storage: value.spec.nbytes for value in (*run.inputs, *outputs)}
     total += sum(nbytes for storage, nbytes in ends.items() if storage not in cache and storage not in run.parameters)
     if step.setup.mode == "train":
         total += _weight_bytes(step, _bytes_touched(step, (BACKWARD, RECOMPUTE)))
@@ -39,10 +41,14 @@ def _min_bytes(step: PricedStep) -> int:
     return total
 
 
+def _repacks(op: Op | None, cache: Cache) -> bool:
+    return op is not None and op.call.name in ("stack", "cat") and all(value.storage in cache for value in op.inputs)
+
+
 def _bytes_touched(step: PricedStep, phases: tuple[str, ...]) -> dict[Storage, int]:
     """Of each storage that outlives the step, the bytes that are read at least once."""
     run = step.run
-    lasting = {*run.weights, *step.cache.before, *run.gradients, *run.optimizer_state}
+    lasting = {*run.weights, *step.buffer_weights, *step.cache.before, *run.gradients, *run.optimizer_state}
     views: dict[Storage, dict[object, int]] = defaultdict(dict)
     for op in run.ops:
         call = op.call
@@ -60,7 +66,7 @@ def _bytes_touched(step: PricedStep, phases: tuple[str, ...]) -> dict[Storage, i
 
 def _weight_bytes(step: PricedStep, touched: dict[Storage, int]) -> int:
     experts = {parameter: mixture.touched_share for mixture in step.mixtures for parameter in mixture.parameters}
-    exact, expected = 0, 0.0
+    exact, expected = sum(touched.get(storage, 0) for storage in step.buffer_weights), 0.0
     used = {parameter: storage for storage, parameter in step.run.weights.items()}  # a gathered copy, if there is one
     for parameter, storage in used.items():
         stored = storage.nbytes if storage in step.run.gathered else parameter.stored_bytes

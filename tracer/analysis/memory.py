@@ -47,7 +47,7 @@ def measure_memory(step: PricedStep) -> Memory:
     if run.keeps_gathered:
         stored |= {parameter: storage.nbytes for storage, parameter in run.gathered.items()}
     return Memory(
-        weights=sum(stored.values()),
+        weights=sum(stored.values()) + sum(storage.nbytes for storage in step.buffer_weights),
         gradients=sum(storage.nbytes for storage in run.gradients),
         optimizer=sum(storage.nbytes for storage in run.optimizer_state),
         activations=by_layer.total(),
@@ -61,7 +61,7 @@ def measure_memory(step: PricedStep) -> Memory:
 
 def _category(step: PricedStep, storage: Storage) -> str:
     run = step.run
-    if storage in run.weights:
+    if storage in run.weights or storage in step.buffer_weights:
         return "weights"
     if storage in run.gradients:
         return "gradients"

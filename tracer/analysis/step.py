@@ -12,8 +12,8 @@ from tracer.analysis.ledger import Kernel, Row, Setup
 from tracer.analysis.lookups import check_bounds, table_lookups
 from tracer.analysis.norms import norm_operators
 from tracer.analysis.pricing import NO_ROLE, Pricer, Role
-from tracer.analysis.weights import weight_uses
-from tracer.capture.records import Op
+from tracer.analysis.weights import buffer_weights, weight_uses
+from tracer.capture.records import Op, Storage
 from tracer.capture.run import Run
 
 
@@ -22,7 +22,8 @@ class PricedStep:
         self.run, self.setup = run, setup
         self.index, self.pricer = Index(run), Pricer()
         self.pass_tokens = max(setup.tokens // setup.grad_accum, 1)
-        check_bounds(self.index, setup.batch_size)
+        if not run.is_real:
+            check_bounds(self.index, setup.batch_size)
         self.attention = AttentionFinder(self.index, self.pricer)
         self.roles: dict[Op, Role] = dict.fromkeys(norm_operators(self.index), Role("norm"))
         self.roles |= dict.fromkeys(table_lookups(self.index), Role("embedding"))
@@ -36,6 +37,10 @@ class PricedStep:
     @cached_property
     def cache(self) -> Cache:
         return find_cache(self.index, self.attention.keys_and_values, self.setup)
+
+    @cached_property
+    def buffer_weights(self) -> set[Storage]:
+        return buffer_weights(self.index, self.uses, self.attention.roles) - self.cache.after.keys()
 
     def times(self, op: Op) -> int:
         """How many runs of the step this operator stands for."""

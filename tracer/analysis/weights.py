@@ -1,10 +1,11 @@
 """Which parameters each product multiplies."""
 
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from tracer.analysis.index import Index, is_weights_alone
 from tracer.analysis.pricing import Pricer, Role
-from tracer.capture.records import ROUTED, Op, Storage, Value
+from tracer.capture.records import INPUT, ROUTED, Op, Storage, Value
 from tracer.capture.run import Parameter
 from tracer.costs.products import operands
 
@@ -36,6 +37,23 @@ def weight_uses(index: Index, pricer: Pricer, roles: dict[Op, Role]) -> list[Wei
     return uses
 
 
+def buffer_weights(index: Index, uses: list[WeightUse], attention: Container[Op]) -> set[Storage]:
+    """Matrices that are multiplied like weights but kept as buffers, as quantised layers do; with their scales."""
+    found: set[Storage] = set()
+    with_parameters = {use.op for use in uses}
+    for op in index.forward(operands):
+        if op not in with_parameters and op not in attention:
+            for value in op.inputs:
+                if not value.storage.origin & INPUT:
+                    roots = [
+                        each
+                        for each in _leaves(value.storage, _MAX_STEPS, set())
+                        if each.leaf and each.leaf.role == "buffer"
+                    ]
+                    found.update(roots if any(len(each.spec.shape) > 1 and not each.writes for each in roots) else ())
+    return found
+
+
 def _computed_weight(op: Op, candidates: list[Value], parameters: dict[Storage, Parameter]) -> WeightUse | None:
     for operand in reversed(candidates):
         source, gathered = operand, False
@@ -44,19 +62,25 @@ def _computed_weight(op: Op, candidates: list[Value], parameters: dict[Storage, 
             if not is_pick and step.call.name not in ("clone", "_to_copy"):
                 break
             source, gathered = step.inputs[0], gathered or is_pick
-        if is_weights_alone(source) and (roots := _roots(source.storage, parameters, _MAX_STEPS, set())):
+        if is_weights_alone(source) and (roots := _roots(source.storage, parameters)):
             roots.sort(key=lambda each: -each.numel)
             matrices = [each for each in roots if sum(size > 1 for size in each.value.spec.shape) > 1]
             return WeightUse(op, operand, matrices or roots[:1], gathered)
     return None
 
 
-def _roots(storage: Storage, parameters: dict[Storage, Parameter], steps: int, seen: set[Storage]) -> list[Parameter]:
+def _roots(storage: Storage, parameters: dict[Storage, Parameter]) -> list[Parameter]:
+    return [parameters[leaf] for leaf in _leaves(storage, _MAX_STEPS, set(), parameters) if leaf in parameters]
+
+
+def _leaves(storage: Storage, steps: int, seen: set[Storage], ends: Container[Storage] = ()) -> Iterator[Storage]:
+    """What a tensor that depends on no input was computed from."""
     if storage in seen or not steps:
-        return []
+        return
     seen.add(storage)
-    if storage in parameters:
-        return [parameters[storage]]
-    makers = [op for op in (storage.op, *(storage.writes or ())) if op and op.call.name != "embedding"]
-    sources = [value.storage for op in makers for value in op.inputs if is_weights_alone(value)]
-    return [root for source in sources for root in _roots(source, parameters, steps - 1, seen)]
+    if storage.leaf or storage in ends:
+        yield storage
+        return
+    for op in (op for op in (storage.op, *(storage.writes or ())) if op and op.call.name != "embedding"):
+        for value in (value for value in op.inputs if not value.storage.origin & INPUT):
+            yield from _leaves(value.storage, steps - 1, seen, ends)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tracer.capture.calls import signature, tensors_in
-from tracer.capture.private import AUTOCAST
+from tracer.capture.private import AUTOCAST, is_autocast_on_cuda
 from tracer.capture.records import replace_leaves
 from tracer.capture.redirect import redirected
 
 _LOW_PRECISION = """conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input
     convolution _convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm
-    chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
-    lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"""
+    chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention"""
+_CUDNN = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
 _FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
     pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim
     nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d
@@ -44,6 +44,8 @@ def cuda_autocast_rules() -> Iterator[None]:
         stack.enter_context(redirected(torch.autocast.__init__, _init))
         stack.enter_context(redirected(torch.autocast.__enter__, _enter))
         stack.enter_context(redirected(torch.autocast.__exit__, _exit))
+        for query in (torch.get_autocast_dtype, torch.is_autocast_enabled):
+            stack.enter_context(redirected(query, _about_cuda, [torch]))
         _set_state(False, torch.float16, torch.is_autocast_cache_enabled())
         try:
             yield
@@ -52,6 +54,10 @@ def cuda_autocast_rules() -> Iterator[None]:
             for device, enabled, dtype in before:
                 torch.set_autocast_enabled(device, enabled)
                 torch.set_autocast_dtype(device, dtype)
+
+
+def _about_cuda(query: Any, *device_type: str, **named: str) -> Any:
+    return query("cuda") if "meta" in (*device_type, *named.values()) else query(*device_type, **named)
 
 
 def _init(
@@ -120,6 +126,7 @@ def _widest(args: Any) -> torch.dtype:
 def _register_kernels() -> None:
     policies: dict[str, Callable[..., Any]] = {
         _LOW_PRECISION: partial(_run_in, lambda _: torch.get_autocast_dtype("cuda")),
+        _CUDNN: partial(_run_in, lambda _: torch.get_autocast_dtype("cuda")),
         _FLOAT32: partial(_run_in, lambda _: torch.float32),
         _FLOAT32_RESULT: _run_to_float32,
         _WIDEST: partial(_run_in, _widest),
@@ -128,4 +135,5 @@ def _register_kernels() -> None:
         for name in names.split():
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            AUTOCAST.replace(operator, partial(policy, operator))
+            if names is _CUDNN or is_autocast_on_cuda(operator):  # the lists grow from release to release
+                AUTOCAST.replace(operator, partial(policy, operator))

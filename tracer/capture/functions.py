@@ -77,7 +77,7 @@ class OnMeta(TorchFunctionMode):
         return self._shortcuts.call(func, args, kwargs)
 
     def _on_meta(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_meta else self._recorder.counterpart(tensor)
+        return tensor if tensor.is_meta or private.is_inside_vmap(tensor) else self._recorder.counterpart(tensor)
 
     def _to(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], str | int | torch.device):

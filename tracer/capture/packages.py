@@ -5,7 +5,7 @@ Both take their mask as a rule, not a tensor. The rule is recorded as inlined op
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,14 @@ from tracer.capture.redirect import redirected
 from tracer.capture.sites import Locator
 
 
+def flex_attention_seen(locator: Locator) -> AbstractContextManager[None]:
+    return redirected(flex.flex_attention, partial(_flex_attention, locator))
+
+
 @contextmanager
 def attention_packages(locator: Locator) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(redirected(flex.flex_attention, partial(_flex_attention, locator)))
+        stack.enter_context(flex_attention_seen(locator))
         stack.enter_context(redirected(flex.create_mask, partial(_inlined, locator)))
         stack.enter_context(redirected(bias.causal_upper_left, partial(_causal_bias, locator, False)))
         stack.enter_context(redirected(bias.causal_lower_right, partial(_causal_bias, locator, True)))
@@ -60,25 +64,35 @@ def _flex_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    mask = _inlined(locator, _flex_mask, (*query.shape[:3], key.shape[2]), score_mod, block_mask, query.dtype)
-    out, log_sums = fused_attention(query, key, value, mask, scale=scale, skips_masked=block_mask is not None)
+    shape = (*query.shape[:3], key.shape[2])
+    if query.is_meta:
+        mask = _inlined(locator, lambda: _flex_scores(query.new_zeros(shape), score_mod, block_mask))
+        out, log_sums = fused_attention(query, key, value, mask, scale=scale, skips_masked=block_mask is not None)
+    else:  # written out, as torch runs it when it is not compiled
+        key, value = (each.repeat_interleave(shape[1] // each.shape[1], 1) for each in (key, value))
+        scores = _flex_scores(query @ key.mT * (scale or query.shape[-1] ** -0.5), score_mod, block_mask)
+        out, log_sums = (
+            private.safe_softmax(scores, -1) @ value,
+            scores.logsumexp(-1) if return_lse or return_aux else None,
+        )
     if return_aux is not None:
         return out, flex.AuxOutput(*(log_sums if wanted else None for wanted in return_aux))
     return (out, log_sums) if return_lse else out
 
 
-def _flex_mask(shape: tuple[int, ...], score_mod: Any, block_mask: Any, dtype: torch.dtype) -> Tensor | None:
+def _flex_scores(scores: Tensor, score_mod: Any, block_mask: Any) -> Tensor:
     """[batch, heads, queries, keys]: the modified scores where the mask allows a pair, else -inf."""
-    allowed = None
-    if block_mask is not None and block_mask.mask_mod is not flex.noop_mask:
-        allowed = flex.create_mask(block_mask.mask_mod, *shape, device="meta")
-    elif block_mask is not None:  # built from blocks alone
-        rows, columns = (torch.arange(n) // size for n, size in zip(shape[2:], block_mask.BLOCK_SIZE, strict=True))
+    if score_mod is not None:
+        scores = private.over_scores(score_mod, scores)
+    if block_mask is None:
+        return scores
+    if block_mask.mask_mod is not flex.noop_mask:
+        allowed = flex.create_mask(block_mask.mask_mod, *scores.shape, device=scores.device)
+    else:  # built from blocks alone
+        sizes = zip(scores.shape[2:], block_mask.BLOCK_SIZE, strict=True)
+        rows, columns = (torch.arange(length, device=scores.device) // block for length, block in sizes)
         allowed = block_mask.to_dense().bool()[:, :, rows[:, None], columns]
-    if score_mod is None:
-        return allowed
-    scores = private.over_scores(score_mod, torch.zeros(shape, dtype=dtype))
-    return scores if allowed is None else torch.where(allowed, scores, -torch.inf)
+    return torch.where(allowed, scores, -torch.inf)
 
 
 def _flash_attention(

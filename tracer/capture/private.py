@@ -20,6 +20,9 @@ current_backward_pass = torch._C._current_graph_task_id
 next_autograd_number = torch._C._autograd._get_sequence_nr
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr  # a raw kernel raises instead of crashing on null
 run_backward = torch.autograd.graph._engine_run_backward  # unlike Tensor.backward, it keeps function modes on
+safe_softmax = torch._safe_softmax  # gives zeros for a row that is masked throughout
+swap_contents = torch._C._swap_tensor_impl
+is_inside_vmap = torch._C._functorch.is_functorch_wrapped_tensor
 make_subclass = torch.Tensor._make_subclass
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
@@ -42,7 +45,9 @@ class DispatchMode(TorchDispatchMode):
 def over_scores(function: Callable[..., Any], scores: torch.Tensor) -> torch.Tensor:
     """A flex attention's score function, applied at every place of [batch, heads, queries, keys]."""
     with TransformGetItemToIndex():
-        return _vmap_for_bhqkv(function, prefix=(0,))(scores, *map(torch.arange, scores.shape))
+        return _vmap_for_bhqkv(function, prefix=(0,))(
+            scores, *(torch.arange(n, device=scores.device) for n in scores.shape)
+        )
 
 
 def dispatches_itself(subclass: Any) -> bool:
@@ -80,6 +85,10 @@ def is_composite(operator: Any) -> bool:
         and has_kernel(name, "CompositeImplicitAutograd")
         and not has_kernel(name, "CPU")
     )
+
+
+def is_autocast_on_cuda(operator: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastCUDA")
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:

@@ -23,11 +23,19 @@ class Onlooker(Recorder):
 
     def adopt(self, tensor: Tensor, leaf: Leaf) -> Value:
         leaf.trainable = leaf.role == "parameter" and tensor.requires_grad
-        if has_values(tensor) and leaf.role != "parameter" and tensor.untyped_storage().nbytes():  # FSDP frees some
-            with private.unrecorded():  # masks are counted later, by when the step may have changed the tensor
-                is_cheap = tensor.numel() <= _SNAPSHOT_ELEMENTS or not tensor.is_floating_point()
-                leaf.content = tensor.detach().clone() if is_cheap else tensor.detach()
-        return self.tensors.adopt(tensor, leaf)
+        value = self.tensors.adopt(tensor, leaf)
+        storage = value.storage
+        if has_values(tensor) and leaf.role != "parameter" and storage.nbytes:  # FSDP keeps some with no memory
+            with private.unrecorded():
+                content = tensor.detach()
+                if value.spec.nbytes < storage.nbytes:  # a view: other views of its storage may follow
+                    content = content.as_strided((storage.nbytes // tensor.itemsize,), (1,), 0)
+                    storage.spec = self.tensors.spec(content)
+                # Masks are counted later, by when the step may have changed the tensor.
+                is_cheap = content.numel() <= _SNAPSHOT_ELEMENTS or not tensor.is_floating_point()
+                leaf.content = content.clone() if is_cheap else content
+                storage.origin &= ~UNKNOWN
+        return value
 
     def _introduce(self, tensor: Tensor, keep: bool = True) -> Tensor:
         if not self.is_real and not tensor.is_meta:

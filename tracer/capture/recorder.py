@@ -13,6 +13,7 @@ from torch import Tensor, empty_strided, get_default_dtype
 
 from tracer.capture import calls, collectives, private, refusals
 from tracer.capture.calls import ALLOCATE, IN_PLACE, REBUILD, VIEW, Plan
+from tracer.capture.escapes import constants_among
 from tracer.capture.guesses import Guesses
 from tracer.capture.meta_kernels import depends_on_values, run_on_meta
 from tracer.capture.records import SETUP, UNWRITTEN, Call, Leaf, Op, TensorSpec, Value, replace_leaves
@@ -47,6 +48,7 @@ class Recorder(private.DispatchMode):
         self.foreign: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor and its stand-in
         self.is_real = False  # operators run on real tensors
         self.axes: dict[str, str] = {}  # the mesh axis of each process group, by the group's name
+        self.constants: list[tuple[ref[Tensor], Value]] = []  # that were alive at the end
         self.reads = 0  # of values
         self.plan_of: dict[Call, Plan] = {}
         self._kind_of = kind_of
@@ -63,6 +65,7 @@ class Recorder(private.DispatchMode):
 
     def freeze(self) -> None:
         """The step ends here: what is still alive counts as alive to its end."""
+        self.constants += constants_among(self.tensors.values)
         self.tensors.close()
 
     def finish(self, run: Run) -> Run:
@@ -73,7 +76,7 @@ class Recorder(private.DispatchMode):
         return run
 
     def close(self) -> None:
-        self.tensors.close()
+        self.freeze()
         self.foreign.clear()
         self.locator.boundary = None
 

@@ -1,10 +1,10 @@
 """Divert calls of a function for the length of a trace, in the tracing thread alone."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -13,8 +13,11 @@ def _trampoline(*args: Any, _diverted: Any = None, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def redirected(function: Any, handler: Callable[..., Any]) -> Iterator[None]:
-    """Calls of `function`, under whatever name it was imported, become `handler(original, *args, **kwargs)`."""
+def redirected(function: Any, handler: Callable[..., Any], homes: Iterable[ModuleType] = ()) -> Iterator[None]:
+    """Calls of `function`, under whatever name it was imported, become `handler(original, *args, **kwargs)`.
+
+    A compiled function has no code to swap, so its names are bound anew: in `homes`, or else in all modules.
+    """
     thread = get_ident()
     is_python = isinstance(function, FunctionType)
     original = _clone(function) if is_python else function
@@ -22,7 +25,7 @@ def redirected(function: Any, handler: Callable[..., Any]) -> Iterator[None]:
     def diverted(*args: Any, **kwargs: Any) -> Any:
         return handler(original, *args, **kwargs) if get_ident() == thread else original(*args, **kwargs)
 
-    with _code_swapped(function, original, diverted) if is_python else _names_rebound(function, diverted):
+    with _code_swapped(function, original, diverted) if is_python else _names_rebound(function, diverted, homes):
         yield
 
 
@@ -46,9 +49,8 @@ def _code_swapped(function: FunctionType, original: FunctionType, diverted: Call
 
 
 @contextmanager
-def _names_rebound(function: Any, diverted: Callable[..., Any]) -> Iterator[None]:
-    """A compiled function has no code to swap, so its names in all modules are bound anew."""
-    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+def _names_rebound(function: Any, diverted: Callable[..., Any], homes: Iterable[ModuleType]) -> Iterator[None]:
+    namespaces = [getattr(module, "__dict__", {}) for module in homes or list(sys.modules.values())]
     names = [(space, name) for space in namespaces for name, held in list(space.items()) if held is function]
     for space, name in names:
         space[name] = diverted

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import RLock
 from typing import Any
 
@@ -39,9 +39,11 @@ def on_meta(recorder: Recorder, declarations: Iterable[Declaration]) -> Iterator
             yield
 
 
-def eagerly() -> AbstractContextManager[Any]:
-    """Compiled code runs as the Python that it was compiled from."""
-    return torch.compiler.set_stance("force_eager")
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as the Python that it was compiled from, and torch's transformer layers part by part."""
+    with torch.compiler.set_stance("force_eager"), redirected(torch.backends.mha.get_fastpath_enabled, lambda _: False):
+        yield
 
 
 @contextmanager

@@ -18,6 +18,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRACER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CHECKPOINT = torch.utils.checkpoint.__file__
 _FAILED_IN = "_tracer_module"
+_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution"})
+_LAYERS = (f"{_TORCH}nn{os.sep}", f"{_TORCH}optim{os.sep}")
 _ENGINE = private.run_backward.__code__
 
 
@@ -42,6 +44,7 @@ class Locator:
         self._sites: dict[tuple[str, str, str, int], Site] = {}
         self._causes: dict[int, Op] = {}
         self._numbered = 0
+        self._in_function: str | None = None  # the module whose autograd.Function has yet to run its first product
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -68,6 +71,9 @@ class Locator:
             while self._numbered < number:  # autograd makes an operator's node just before the operator runs
                 self._causes[self._numbered] = op
                 self._numbered += 1
+                self._in_function = None if torch.is_grad_enabled() else self.module
+            if self._in_function == self.module and op.call.name in _PRODUCTS:
+                self._causes[number - 1], self._in_function = op, None
             node = private.current_autograd_node()
             if node is not None and phase == FORWARD:
                 if not _is_recomputing(sys._getframe(3)):
@@ -151,7 +157,7 @@ def _is_recomputing(frame: FrameType | None) -> bool:
 def _first_in_torch(innermost: FrameType, boundary: FrameType | None) -> FrameType:
     """For a model made of torch's own layers alone, the line inside torch."""
     frame = innermost
-    while not frame.f_code.co_filename.startswith(_TORCH) and frame.f_back not in (None, boundary):
+    while not frame.f_code.co_filename.startswith(_LAYERS) and frame.f_back not in (None, boundary):
         frame = frame.f_back  # type: ignore[assignment]
     return frame
 

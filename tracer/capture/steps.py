@@ -14,6 +14,7 @@ from tracer.capture import caches, private, refusals, training
 from tracer.capture.alone import Alone
 from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_of
 from tracer.capture.declared import Declaration
+from tracer.capture.escapes import make_real
 from tracer.capture.layout import Parallel
 from tracer.capture.recorder import KindOf, Recorder
 from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, UNWRITTEN, Leaf, Value
@@ -21,7 +22,10 @@ from tracer.capture.run import Run
 from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
 from tracer.capture.structure import containers_of, find_layers, is_distributed, is_under
 
-_ADVICE = "Check the inputs and the length: a real run would probably fail in the same way."
+_ADVICE = (
+    "Check the inputs and the length. If they work in a real run, that line cannot run on the meta device: give its "
+    "module a rule with tracer.register_cost, or use tracer.record."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Capture:
         self._built, self._step, self._recorder, self._declarations = built, step, recorder, declarations
         self._model = built.module
         self._modules = modules_of(built.module)
+        self._home = torch.device("cpu")  # where the model would really run
         self._run = Run(
             ops=[],
             storages=[],
@@ -104,6 +109,7 @@ class Capture:
             stack.enter_context(ONE_AT_A_TIME)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(kept_random_state(self._note_randomness))
+            stack.callback(lambda: make_real(recorder.constants, recorder.evaluator, self._home))
             stack.callback(recorder.close)
             stack.callback(loan.give_back)
             stack.enter_context(explained(recorder, _ADVICE))
@@ -121,6 +127,8 @@ class Capture:
         recorder, step = self._recorder, self._step
         if id(tensor) in recorder.foreign:
             return recorder.foreign[id(tensor)][1]
+        if not tensor.is_meta and self._home.type == "cpu":
+            self._home = tensor.device
         if leaf.role == "parameter":
             return self._device.stand_in(tensor, leaf)
         if isinstance(tensor, CausalBias):  # a description of a mask, with no elements

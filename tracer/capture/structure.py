@@ -1,6 +1,7 @@
 """Which modules are the model's layers."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from torch import distributed, nn
 
@@ -13,6 +14,14 @@ def child_path(path: str, name: str) -> str:
 
 def is_under(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The path itself, then those of the modules above it."""
+    yield path
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
 
 
 def is_distributed(modules: dict[str, nn.Module]) -> bool:

@@ -11,6 +11,7 @@ from tracer.errors import TraceError
 from tracer.limits import MAX_VALUE_ELEMENTS
 
 CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"})
+_EXTREMES = frozenset({"amax", "amin", "kthvalue"})
 _CACHE_BYTES = 2**28
 
 Version = tuple[Storage, int]  # a storage after that many writes
@@ -88,7 +89,7 @@ class Evaluator:
             operands = [_view(self._contents[_version(each, op)], each) for each in op.inputs]
         if version:
             return self._written(storage, version, op, operands)
-        if is_choice(op.call) and storage.origin & (UNKNOWN | WEIGHT) and not spec.is_float:
+        if is_choice(op.call) and storage.origin & (UNKNOWN | WEIGHT) and not spec.is_float and not _follows_a_pick(op):
             return _laid_out(_balanced_choice(op.call), spec)
         result = private.tree_leaves(run_on_cpu(op.call, operands))[storage.place]
         return _laid_out(result if result.shape == spec.shape else _stand_in(spec), spec)
@@ -110,7 +111,18 @@ def _is_computed(storage: Storage, op: Op) -> bool:
         return False
     if torch.Tag.nondeterministic_seeded in op.call.target.tags:
         return is_choice(op.call) or op.call.name == "randperm"
+    if op.call.name in _EXTREMES:  # so that `scores == scores.amax()` holds somewhere
+        return True
     return not (storage.spec.is_float and storage.origin & UNKNOWN and not storage.origin & ROUTED)
+
+
+def _follows_a_pick(choice: Op) -> bool:
+    """A second argmax, over scores from which the first is masked out, has to see that mask."""
+    scores, picks = choice.inputs[0], choice.call.outputs[-1]
+    is_single = (
+        bool(scores.spec.shape) and picks.numel * scores.spec.shape[choice_axis(choice.call)] == scores.spec.numel
+    )
+    return is_single and bool(scores.storage.origin & ROUTED)
 
 
 def _needs(storage: Storage, version: int) -> list[Version]:

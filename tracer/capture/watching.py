@@ -1,7 +1,8 @@
 """Watches a step that the user runs, on real or meta tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tracer.capture import caches, private, training
 from tracer.capture.borrow import add_scopes, modules_of
 from tracer.capture.declared import Declaration, declared_kernels
 from tracer.capture.layout import Parallel
+from tracer.capture.packages import flex_attention_seen
 from tracer.capture.real import Onlooker
 from tracer.capture.recorder import KindOf
 from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, Leaf, Storage, Value
@@ -68,9 +70,8 @@ class Watch:
                 stack.enter_context(on_meta(recorder, self._declarations))
             else:
                 stack.enter_context(eagerly())
+                stack.enter_context(flex_attention_seen(recorder.locator))
                 stack.enter_context(declared_kernels(recorder, self._declarations, {}))
-                stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-                torch.backends.mha.set_fastpath_enabled(False)  # one kernel for a whole layer would hide its parts
                 stack.enter_context(recorder)
             yield
             if recorder.refusal is not None:
@@ -117,21 +118,27 @@ class Watch:
             stack.callback(
                 _restore_scopes, module, {name: vars(module)[name] for name in _SCOPES if name in vars(module)}
             )
-        stack.enter_context(first.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
-        stack.enter_context(first.register_forward_hook(self._note_outputs))
+        vars(first)["forward"] = update_wrapper(partial(self._watch_call, first.forward), first.forward)
         stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
         stack.enter_context(register_optimizer_step_post_hook(self._after_update))
         add_scopes(self._modules, self._recorder.locator)
         owners = {id(weight): path for path, each in self._modules.items() for weight in each.parameters(recurse=False)}
         self._recorder.locator.owner_of = lambda weight: owners.get(id(weight), "")
 
-    def _note_inputs(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _watch_call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if private.current_autograd_node() is not None:  # a recomputation
-            return
+            return forward(*args, **kwargs)
+        self._note_inputs(args, kwargs)
+        output = forward(*args, **kwargs)
+        self.run.outputs = [self._recorder.value_of(each) for each in caches.held_tensors(output)]
+        self.run.cache_after = [self._recorder.value_of(each) for each in caches.cache_tensors(output)]
+        return output
+
+    def _note_inputs(self, args: Any, kwargs: dict[str, Any]) -> None:
         named = [kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds")]
         fed = [each for each in (*named, *args, *kwargs.values()) if isinstance(each, Tensor)]
-        if fed and fed[0].dim():
-            first = fed[0]
+        if fed and any(each.dim() for each in fed):
+            first = max(fed, key=lambda each: min(each.dim(), 2))
             is_sequences = first.dim() == (3 if first.is_floating_point() else 2)
             self.tokens += len(first) * (first.shape[1] if is_sequences else 1)
             self.batch_size = max(len(first), 1)
@@ -139,10 +146,6 @@ class Watch:
             device = "cuda" if first.is_meta else first.device.type
             if torch.is_autocast_enabled(device):
                 self.autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-
-    def _note_outputs(self, _: nn.Module, args: Any, output: Any) -> None:
-        self.run.outputs = [self._recorder.value_of(each) for each in caches.held_tensors(output)]
-        self.run.cache_after = [self._recorder.value_of(each) for each in caches.cache_tensors(output)]
 
     def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         self._note_gradients(weight for group in optimizer.param_groups for weight in group["params"])

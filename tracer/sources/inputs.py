@@ -62,7 +62,8 @@ def _described(args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module |
     names = [] if model is None else list(parameters_of(model))
     named = {names[i] if i < len(names) else f"#{i}": value for i, value in enumerate(args)} | kwargs
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor) and value.ndim}
-    leading = next((name for name in (*_TOKEN_KEYWORDS, *_NOT_TOKENS, *names, *tensors) if name in tensors), None)
+    batched = [name for name in (*names, *tensors) if name in tensors and tensors[name].ndim > 1]  # not a time step
+    leading = next((name for name in (*_TOKEN_KEYWORDS, *_NOT_TOKENS, *batched, *tensors) if name in tensors), None)
     batch_size, seq_len = (None, None) if leading is None else _batch_and_length(leading, tensors[leading], model)
     labels = next((name for name in ("labels", "targets") if name in tensors), None)
     notes = [] if model is None else length_notes(model, seq_len)

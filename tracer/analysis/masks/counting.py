@@ -5,6 +5,7 @@ positions and document ids takes about O(T). One with no such structure is evalu
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from math import prod
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracer.analysis.masks.formula import Apply, Constant, Coordinate, Stored, Term, Unknown, leaves
+from tracer.analysis.masks.formula import Apply, Constant, Coordinate, Picked, Residue, Stored, Term, Unknown, leaves
 from tracer.analysis.masks.lowering import Sizes
 from tracer.capture.records import Call
 from tracer.capture.values import Evaluator
@@ -38,7 +39,7 @@ def count_open(term: Term, sizes: Sizes, evaluator: Evaluator) -> tuple[int, boo
     """The open pairs in a box, and whether unknown values had to be taken as open."""
     found = list(dict.fromkeys(leaves(term)))
     unknowns = [leaf for leaf in found if isinstance(leaf, Unknown)]
-    placed = [leaf for leaf in found if isinstance(leaf, Stored | Coordinate)]
+    placed = [leaf for leaf in found if isinstance(leaf, Stored | Picked | Coordinate)]
     constants: Tables = {leaf: _scalar(leaf.number, leaf.dtype) for leaf in found if isinstance(leaf, Constant)}
     *lead, queries, keys = sizes
     varying = [size if any(leaf.frame.strides[axis] for leaf in placed) else 1 for axis, size in enumerate(lead)]
@@ -69,12 +70,17 @@ def _fingerprint(table: Tensor) -> Any:
     return table.double().numpy().tobytes() if 1 in table.shape else table.data_ptr()
 
 
-def _table(leaf: Stored | Coordinate, index: Sizes, queries: int, keys: int, evaluator: Evaluator) -> Tensor:
+def _table(leaf: Stored | Picked | Coordinate, index: Sizes, queries: int, keys: int, evaluator: Evaluator) -> Tensor:
     *lead, down, across = leaf.frame.strides
     offset = leaf.frame.offset + sum(place * stride for place, stride in zip(index, lead, strict=True))
     shape = (queries if down else 1, keys if across else 1)
     if isinstance(leaf, Coordinate):
         return offset + torch.arange(shape[0])[:, None] * down + torch.arange(shape[1]) * across
+    if isinstance(leaf, Picked):
+        _check_size(prod(leaf.shape))
+        picked = torch.zeros(leaf.shape, dtype=torch.bool)
+        picked[tuple(evaluator.value(each, leaf.op.index).clone() for each in leaf.op.inputs[1:-1])] = True
+        return picked.as_strided(shape, (down, across), offset)
     content = evaluator.content(leaf.storage, leaf.version)
     table = content.as_strided(shape, (down, across), content.storage_offset() + offset)
     return table.clone() if leaf.storage.writes else table
@@ -97,6 +103,8 @@ def _block(term: Term, tables: Tables, rows: slice, columns: slice) -> Tensor:
 def _count(term: Term, tables: Tables, queries: int, keys: int) -> int:
     threshold = _threshold(term, tables)
     if queries * keys > _CHUNK // 4 and min(queries, keys) > _FAN and all(1 in t.shape for t in tables.values()):
+        tables = dict(tables)
+        term = _with_residues(term, tables)
         return _Tiles(term, _sorted(tables), queries, keys, threshold).count()
     _check_size(queries * keys)
     total, step = 0, max(_CHUNK // keys, 1)
@@ -128,6 +136,20 @@ def _threshold(term: Term, tables: Tables) -> float:
         if len(edge[(edge > _ALWAYS_MASKED) & (edge < _MASKED / 2)].div(1000).round().unique()) > 2:
             return _ALWAYS_MASKED
     return _MASKED
+
+
+def _with_residues(term: Term, tables: Tables, period: int = 0) -> Term:
+    """(q - k) % n depends only on q % n and k % n, by which rows and columns can be sorted. Adds them to `tables`."""
+    if not isinstance(term, Apply):
+        if period and tables[term].numel() > 1 and not tables[term].is_floating_point():
+            tables[Residue(term, period)] = tables[term] % period
+            return Residue(term, period)
+        return term
+    if term.name == "remainder" and isinstance(term.how, Call) and type(term.how["other"]) is int:
+        period = max(term.how["other"], 0)
+    elif term.name not in ("add", "sub", "neg") or not isinstance(term.how, Call) or term.how.out.is_float:
+        period = 0
+    return replace(term, operands=tuple(_with_residues(operand, tables, period) for operand in term.operands))
 
 
 def _sorted(tables: Tables) -> Tables:

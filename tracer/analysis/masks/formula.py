@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracer.capture.records import Call, Storage
+from tracer.capture.records import Call, Op, Storage
 
 
 class Frame(NamedTuple):
@@ -24,6 +24,23 @@ class Stored:
     storage: Storage
     version: int
     frame: Frame
+
+
+@dataclass(frozen=True)
+class Picked:
+    """True at the places that an `index_put` has integer indices for."""
+
+    op: Op
+    shape: tuple[int, ...]
+    frame: Frame
+
+
+@dataclass(frozen=True)
+class Residue:
+    """Another leaf modulo `period`."""
+
+    leaf: "Term"
+    period: int
 
 
 @dataclass(frozen=True)
@@ -73,7 +90,7 @@ class Cast:
         return tensor.to(getattr(torch, self.dtype))
 
 
-Term = Stored | Coordinate | Constant | Unknown | Apply
+Term = Stored | Picked | Residue | Coordinate | Constant | Unknown | Apply
 
 
 def leaves(term: Term) -> Iterator[Term]:

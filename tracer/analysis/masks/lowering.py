@@ -1,13 +1,13 @@
 """From the recorded operators behind a mask to its formula. Views need no rules: they are strides into a storage."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import inf, prod
 
 import torch
 
-from tracer.analysis.masks.formula import Apply, Cast, Constant, Coordinate, Frame, Stored, Term, Unknown
+from tracer.analysis.masks.formula import Apply, Cast, Constant, Coordinate, Frame, Picked, Stored, Term, Unknown
 from tracer.capture.records import UNKNOWN, WEIGHT, Op, Storage, TensorSpec, Value
 
 _SMALL = 2**14  # elements; computing so few outright is quicker than reasoning about them
@@ -122,27 +122,31 @@ class _Lowering:
             has_structure = all(frame.strides[-2:]) and storage.spec.numel > _SMALL
         else:  # a known mask may be hidden in it, unless it is a mere vector of learned values
             has_structure = is_scores or not storage.origin & WEIGHT or bool(frame.strides[-1])
+        is_finite = storage.spec.is_float and (storage.origin & WEIGHT or is_scores)
         if op is not None and has_structure and depth < _MAX_DEPTH:
-            with suppress(_Irregular):
+            try:
                 return self._opened(storage, version, frame, depth + 1)
+            except _Irregular:
+                is_finite = is_finite and not (is_elementwise(op) or op.call.mutated)  # it may have held a mask
         if is_known:
             return Stored(storage, version, frame)
-        is_finite = storage.spec.is_float and (storage.origin & WEIGHT or is_scores)
         return Constant(1, dtype) if is_finite else Unknown(storage, dtype)
 
     def _opened(self, storage: Storage, version: int, frame: Frame, depth: int) -> Term:
         """The formula of the last operator that wrote this part of the storage."""
-        axes = self._unravel(storage.spec, frame)
         for earlier in range(version, 0, -1):
-            op = storage.writer(earlier)
-            assert op is not None
+            op = (storage.writes or [])[earlier - 1]
             destination = next(op.inputs[place] for place in op.call.mutated if op.inputs[place].storage is storage)
-            inside = self._within(storage.spec, destination, axes)
-            if inside is not None:
-                return self._result(op, destination.spec, inside, depth)
-        if storage.op is None:
+            if (inside := self._within(destination, frame)) is not None:
+                is_last = earlier == version
+                return (
+                    self._result(op, destination.spec, inside, depth)
+                    if is_last
+                    else self.stored(storage, earlier, frame, depth)
+                )
+        if version or storage.op is None:
             return self.stored(storage, 0, frame, depth)
-        return self._result(storage.op, storage.spec, axes, depth)
+        return self._result(storage.op, storage.spec, self._unravel(storage.spec, frame), depth)
 
     def _result(self, op: Op, spec: TensorSpec, axes: Axes, depth: int) -> Term:
         call, name = op.call, op.call.name
@@ -168,6 +172,9 @@ class _Lowering:
             row, column = Coordinate(_shifted(axes[-2], call["diagonal"])), Coordinate(axes[-1])
             kept = Apply("le", torch.le, (column, row) if name == "tril" else (row, column))
             return Apply("where", torch.where, (kept, operand(op.inputs[0]), Constant(0, spec.dtype)))
+        if name == "index_put" and not call["accumulate"] and op.inputs[-1].spec.numel == 1:
+            is_put = self._indexed(op, spec, axes, operand)
+            return Apply("where", torch.where, (is_put, operand(op.inputs[-1]), operand(op.inputs[0])))
         if name == "repeat":
             shape = op.inputs[0].spec.shape
             return operand(op.inputs[0], [*map(self._wrapped, axes[len(axes) - len(shape) :], shape)])
@@ -188,6 +195,22 @@ class _Lowering:
         if name in _COMPARISONS and _compares_unknowns(op):
             raise _Irregular
         return Apply(name, call, tuple(map(operand, op.inputs)))
+
+    def _indexed(self, op: Op, spec: TensorSpec, axes: Axes, operand: Callable[[Value, Axes], Term]) -> Term:
+        """Whether `tensor[indices]` picks each place."""
+        first = next(dim for dim, index in enumerate(op.call["indices"]) if index is not None)
+        indices = op.inputs[1:-1]
+        if len(indices) == 1 and indices[0].spec.dtype == "bool":
+            return operand(indices[0], axes[first : first + len(indices[0].spec.shape)])
+        if any(each.spec.dtype == "bool" for each in indices):
+            raise _Irregular
+        if any(each.storage.origin & UNKNOWN for each in indices):
+            return Unknown(indices[0].storage, "bool")
+        dims = [dim for dim, index in enumerate(op.call["indices"]) if index is not None]
+        shape = tuple(spec.shape[dim] for dim in dims)
+        strides = tuple(prod(shape[place + 1 :]) for place in range(len(shape)))
+        table = Value(None, 0, TensorSpec(shape, strides, "bool", 1), indices[0].storage, 0)
+        return Picked(op, shape, self._ravel(table, [axes[dim] for dim in dims]))
 
     def _unravel(self, spec: TensorSpec, frame: Frame) -> Axes:
         """From places in a storage to coordinates along its axes."""
@@ -219,25 +242,30 @@ class _Lowering:
                 strides = [total + step * each for total, each in zip(strides, axis.strides, strict=True)]
         return Frame(offset, tuple(strides))
 
-    def _within(self, spec: TensorSpec, destination: Value, axes: Axes) -> Axes | None:
-        """Coordinates within a slice of the storage that was written; None if the region lies outside it."""
-        part = destination.spec
-        if part.shape == spec.shape and part.stride == spec.stride:
-            return axes
-        corner = _Lowering((), ())._unravel(spec, Frame(destination.offset, ()))
-        dim_at = {step: dim for dim, step in enumerate(spec.stride) if spec.shape[dim] > 1}
-        dims = [dim_at.get(step) if size > 1 else -1 for size, step in zip(part.shape, part.stride, strict=True)]
-        extents = dict(zip(dims, part.shape, strict=True))
-        if None in extents or any(
-            corner[d].offset + n > spec.shape[d] for d, n in extents.items() if d is not None and d >= 0
-        ):
+    def _within(self, destination: Value, frame: Frame) -> Axes | None:
+        """Coordinates within a slice of a storage that was written; None if the region lies outside it."""
+        part, whole = destination.spec, destination.storage.spec
+        if part.numel == whole.numel and not destination.offset:
+            return self._unravel(part, frame)
+        # Cut the storage into axes at every stride that it or the slice has: the slice may be of a reshaped view.
+        steps = {step for spec in (part, whole) for size, step in zip(spec.shape, spec.stride, strict=True) if size > 1}
+        strides = sorted(steps - {0} | {1}, reverse=True)
+        if any(outer % inner for outer, inner in pairwise([whole.numel, *strides])):
             raise _Irregular
-        inner = [_shifted(axis, -start.offset) for axis, start in zip(axes, corner, strict=True)]
-        if any(axis.offset >= extents.get(dim, 1) or self._last(axis) < 0 for dim, axis in enumerate(inner)):
+        sizes = tuple(outer // inner for outer, inner in pairwise([whole.numel, *strides]))
+        grid = TensorSpec(sizes, tuple(strides), whole.dtype, whole.itemsize)
+        corner = _Lowering((), ())._unravel(grid, Frame(destination.offset, ()))
+        extent_at = {step: size for size, step in zip(part.shape, part.stride, strict=True) if size > 1}
+        extents = [extent_at.get(step, 1) for step in strides]
+        if any(start.offset + extent > size for start, extent, size in zip(corner, extents, sizes, strict=True)):
+            raise _Irregular
+        inner = [_shifted(axis, -start.offset) for axis, start in zip(self._unravel(grid, frame), corner, strict=True)]
+        if any(axis.offset >= extent or self._last(axis) < 0 for axis, extent in zip(inner, extents, strict=True)):
             return None
-        for dim, axis in enumerate(inner):
-            self._is_between(axis, 0, extents.get(dim, 1))
-        return [inner[dim] if dim is not None and dim >= 0 else Frame(0, (0,) * len(self._sizes)) for dim in dims]
+        for axis, extent in zip(inner, extents, strict=True):
+            self._is_between(axis, 0, extent)
+        by_stride, nowhere = dict(zip(strides, inner, strict=True)), Frame(0, (0,) * len(self._sizes))
+        return [by_stride[step] if size > 1 else nowhere for size, step in zip(part.shape, part.stride, strict=True)]
 
     def _last(self, axis: Frame) -> int:
         return axis.offset + sum((size - 1) * step for size, step in zip(self._sizes, axis.strides, strict=True))

@@ -23,6 +23,7 @@ from tracer.capture.redirect import redirected
 from tracer.capture.run import Parameter
 from tracer.capture.sharding import private
 from tracer.capture.sharding.tensor_parallel import split_layers
+from tracer.capture.structure import ancestors
 from tracer.errors import TraceError
 
 
@@ -192,9 +193,8 @@ class Rank(Alone):
         layers, locator = set(self.run.layers), self.recorder.locator
         for weight, parameter in self.weights.items():
             if weight.grad is not None:
-                parts = parameter.module.split(".")
-                paths = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-                buckets[next((path for path in paths if path in layers), ""), weight.dtype].append(weight)
+                layer = next((path for path in ancestors(parameter.module) if path in layers), "")
+                buckets[layer, weight.dtype].append(weight)
         with locator.during(phase):
             for (locator.module, _), bucket in buckets.items():
                 yield bucket
