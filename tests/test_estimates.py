@@ -176,7 +176,7 @@ def test_a_sharded_trace_is_one_device_of_the_job():
     ledger = replace(t.ledger, setup=setup, rows=[*t.ledger.rows, reduce])
     e = estimate(ledger, "h100")
     each = transfer_seconds(transfer, e.device, e.device.calibration.collective)
-    assert e.seconds == pytest.approx(t.on("h100").seconds + 4 * each)
+    assert e.seconds == pytest.approx(estimate(replace(t.ledger, setup=setup), "h100").seconds + 4 * each)
     assert (e.devices, e.global_batch, e.tokens, e.bytes_per_device) == (8, 64, 4 * t.tokens, t.memory.peak)
     assert e.mfu(1) == pytest.approx(t.flops / 989e12)
     assert e.budget(1e9).flops == pytest.approx(2 * t.flops / t.tokens * 1e9)

@@ -29,23 +29,35 @@ class CollectiveConstants(NamedTuple):
     ramp_us: float  # the time on the wire at which half of that is reached
 
 
+class TrainingConstants(NamedTuple):
+    """How much slower kernels are in a training job on several devices. benchmarks/training_runs.py fits them."""
+
+    straggling: float  # share of the time added by each doubling of the devices: all wait for the slowest
+    product_slowdown: float  # of the arithmetic of products
+
+
 class Calibration(NamedTuple):
     name: str  # of the device that was measured, or TYPICAL
     gemm: GemmConstants
     attention: AttentionConstants
     collective: CollectiveConstants
+    training: TrainingConstants
 
 
 @cache
 def calibrations() -> dict[str, Calibration]:
     """Constants by device name, and under TYPICAL."""
-    fitted = json.loads(files(__package__).joinpath("calibration.json").read_text(encoding="utf-8"))
+    fitted, training = (
+        json.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+        for name in ("calibration.json", "training.json")
+    )
     return {
         name: Calibration(
             name,
             GemmConstants(**constants["gemm"]),
             AttentionConstants(**constants["attention"]),
             CollectiveConstants(**constants["collective"]),
+            TrainingConstants(training["straggling"], training["product_slowdown"].get(name, 1.0)),
         )
         for name, constants in fitted["devices"].items()
     }

@@ -54,6 +54,8 @@ class Device:
     node_size: int = 8
     network_gb_s: float = 50
     """To other nodes, per device and direction. This belongs to the cluster: 50 is a 400 Gb/s card each."""
+    attention_slowdown: float = 1
+    """How many times longer your fused attention's arithmetic takes than that of the calibrated flash attention."""
     note: str = field(default="", repr=False)
     sources: tuple[str, ...] = field(default=(), repr=False)
     calibration: Calibration = field(default_factory=lambda: calibrations()[TYPICAL], repr=False)
@@ -64,6 +66,7 @@ class Device:
         checked_positive("memory_gb", self.memory_gb, "gigabytes, such as 80")
         checked_positive("bandwidth_gb_s", self.bandwidth_gb_s, "GB/s, such as 3350")
         checked_positive("network_gb_s", self.network_gb_s, "GB/s, such as 50")
+        checked_positive("attention_slowdown", self.attention_slowdown, "a factor, such as 1.5")
         checked_count("node_size", self.node_size, MAX_DEVICES)
         if self.scale_up_gb_s is not None:
             checked_positive("scale_up_gb_s", self.scale_up_gb_s, "GB/s, such as 450")

@@ -11,7 +11,7 @@ from tracer.hardware import capacity
 from tracer.hardware.checks import checked_positive
 from tracer.hardware.collectives import crosses_nodes
 from tracer.hardware.devices import Device, find_device
-from tracer.hardware.schedule import Peaks, Priced, Schedule, schedule
+from tracer.hardware.schedule import Peaks, Priced, Schedule, schedule, training_slowdowns
 from tracer.hardware.utilisation import Reading, verdict
 from tracer.limits import MAX_DEVICES, checked_count
 
@@ -65,7 +65,11 @@ class Estimate:
         self._ideal_split = self.devices // traced
         self._split = 1 if training else self._ideal_split  # devices that share the traced work
         self.replicas = (parallel.replicas if parallel else 1) * (self._ideal_split if training else 1)
+        self._trainers = traced if training else 1  # devices that wait for each other's gradients
         self._peaks = Peaks(ledger.rows, self.device)
+        tp = parallel.tp if parallel else 1
+        # A product that each rank of a tensor-parallel group repeats is the model's work only once.
+        self._model_flops = ledger.total.flops - ledger.unsplit_flops * (tp - 1) // tp
 
     # The job
 
@@ -125,7 +129,8 @@ class Estimate:
         """The predicted step, in kernels, waits for launches and communication."""
         rows = self.ledger.footprint.tuned_rows if self.tuned else self.ledger.rows
         splits = {"forward": self._split, "backward": self._split, "optimizer": self._ideal_split}
-        return schedule(rows, self._peaks, splits, self.ledger.setup.grad_accum, eager=not self.tuned)
+        grad_accum = self.ledger.setup.grad_accum
+        return schedule(rows, self._peaks, splits, grad_accum, eager=not self.tuned, trainers=self._trainers)
 
     @property
     def seconds(self) -> float:
@@ -189,9 +194,8 @@ class Estimate:
 
         The "causal" convention (Megatron's) leaves masked pairs out of attention; "palm" counts them.
         """
-        total = self.ledger.total
-        masked = total.masked_flops if _counts_masked(convention) else 0
-        return self._share_of_peak(total.flops + masked, seconds, peak)
+        masked = self.ledger.total.masked_flops if _counts_masked(convention) else 0
+        return self._share_of_peak(self._model_flops + masked, seconds, peak)
 
     def hfu(self, seconds: float, *, convention: str = "causal", peak: object = None) -> float:
         """As `mfu`, of all that the kernels run."""
@@ -218,16 +222,16 @@ class Estimate:
         """Training on `tokens` tokens, at the given MFU or else at the predicted speed."""
         self._require("train", "A training time")
         tokens = checked_positive("tokens", tokens, "a count, such as 2e12")
-        total = self.ledger.total.flops
-        if not total:
+        step_flops = self._model_flops * self.devices
+        if not step_flops:
             raise TraceError("This step has no FLOPs, so it has no training time. Check what was traced.")
         if mfu is None:
             mfu = self.mfu(self.seconds)
         elif checked_positive("mfu", mfu, "a fraction, such as 0.4") > 1:
             raise TraceError(f"mfu is {mfu}, which is above 100%. Pass a fraction, such as 0.4 for 40%.")
-        flops = total * self.devices * tokens / self.tokens
+        flops = step_flops * tokens / self.tokens
         seconds = flops / (self.devices * self.device.peak() * mfu)
-        by_rule = self.ledger.audit["rule"] / total
+        by_rule = self.ledger.audit["rule"] * self.replicas / step_flops
         return Budget(tokens, flops, mfu, seconds, seconds * self.devices / 3600, flops * by_rule, seconds * by_rule)
 
     def training_time(self, tokens: float, mfu: float | None = None) -> float:
@@ -257,11 +261,18 @@ class Estimate:
             )
         if self._ideal_split > 1:
             said.append(f"The split over {self.devices:,} devices is ideal: communication takes no time.")
+        if self._trainers > 1:
+            straggling, products = training_slowdowns(device, self._trainers)
+            arithmetic = f", and products' arithmetic another {products - 1:.0%}" if products > 1 else ""
+            said.append(
+                f"As in published training runs on several GPUs, kernels take {straggling - 1:.0%} longer than on "
+                f"one{arithmetic}."
+            )
         transfers = {row.kernel.geometry for row in self.ledger.rows if isinstance(row.kernel.geometry, Transfer)}
         if any(crosses_nodes(transfer, device) for transfer in transfers):
             said.append(
                 f"Nodes hold {device.node_size} devices, each with {device.network_gb_s:g} GB/s to other nodes; "
-                "times between nodes are uncalibrated."
+                "collectives between nodes are uncalibrated."
             )
         return said
 

@@ -1,7 +1,7 @@
 """The time of a whole step: its kernels, the host that launches them, and its collectives."""
 
 from collections import Counter, defaultdict
-from math import inf
+from math import inf, log2
 from typing import NamedTuple
 
 from tracer.analysis.ledger import Heads, Kernel, Row, Transfer
@@ -55,9 +55,18 @@ class Schedule(NamedTuple):
         return self.kernel_seconds + self.launch_seconds + self.communication_seconds
 
 
-def schedule(rows: list[Row], peaks: Peaks, splits: dict[str, int], grad_accum: int, *, eager: bool) -> Schedule:
+def training_slowdowns(device: Device, trainers: int) -> tuple[float, float]:
+    """How many times longer every kernel takes when `trainers` devices train in step, and products' arithmetic."""
+    constants = device.calibration.training
+    return 1 + constants.straggling * log2(trainers), constants.product_slowdown if trainers > 1 else 1
+
+
+def schedule(
+    rows: list[Row], peaks: Peaks, splits: dict[str, int], grad_accum: int, *, eager: bool, trainers: int = 1
+) -> Schedule:
     """Price `rows`, of which the work in each phase is shared by `splits[phase]` devices."""
     device = peaks.device
+    straggling, products = training_slowdowns(device, trainers)
     phases: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         phases[row.kernel.phase].append(row)
@@ -68,8 +77,10 @@ def schedule(rows: list[Row], peaks: Peaks, splits: dict[str, int], grad_accum: 
     for phase, members in phases.items():
         split, calls = splits[phase], _calls(members)
         peak = {kernel: peaks.of(kernel) for kernel in calls}
+        sustained = {kernel: peak[kernel] / (products if is_product(kernel) else 1) for kernel in calls}
         once = {
-            kernel: _run_seconds(kernel, peak[kernel], unaligned.get(kernel, inf), device, split, eager)
+            kernel: straggling
+            * _run_seconds(kernel, sustained[kernel], unaligned.get(kernel, inf), device, split, eager)
             for kernel in calls
             if not isinstance(kernel.geometry, Transfer)
         }
@@ -91,8 +102,9 @@ def _run_seconds(kernel: Kernel, peak: float, ceiling: float, device: Device, sp
     """One run of a kernel that reaches no more than `ceiling` FLOP/s."""
     constants, bandwidth = eager_constants(), device.bandwidth
     peak = min(peak, ceiling / device.calibration.gemm.compute)
-    if isinstance(kernel.geometry, Heads) and kernel.op.endswith("backward"):
-        peak /= constants.attention_backward_slowdown
+    if isinstance(kernel.geometry, Heads):
+        peak /= device.attention_slowdown
+        peak /= constants.attention_backward_slowdown if kernel.op.endswith("backward") else 1
     if eager and not is_product(kernel):
         bandwidth /= constants.vector_slowdown
     return kernel_seconds(kernel, peak, bandwidth, device.calibration, split)
