@@ -19,6 +19,7 @@ COMMANDS = {
     "trace": "what one step costs (the default: `tracer MODEL`)",
     "scaling": "cost as a function of length, and where 2N stops holding",
     "compare": "models, lengths or saved traces side by side",
+    "plan": "the layouts that fit a cluster, fastest first",
     "list": "the presets and the devices",
 }
 

@@ -2,8 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tracer import limits
 from tracer.cli import quantities
@@ -18,6 +19,8 @@ MESH_AXES = ("dp", "fsdp", "tp")
 TRAINING_OPTIONS = ("optimizer", "recompute", "grad_accum")
 STEP_OPTIONS = ("batch_size", "mode", "autocast", *TRAINING_OPTIONS)
 ALL_OPTIONS = ("seq_len", "dtype", "set", *STEP_OPTIONS, *MESH_AXES, "zero")
+
+Result = TypeVar("Result")
 
 length = quantities.count_up_to(limits.MAX_SEQ_LEN)
 device_count = quantities.count_up_to(limits.MAX_DEVICES)
@@ -45,12 +48,16 @@ def add_model_options(parser: ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the model code that a config names")
 
 
+def add_recipe_options(add: Callable[..., Any]) -> None:
+    add("--autocast", metavar="D", help="the compute dtype, such as bf16 over fp32 weights")
+    add("--optimizer", metavar="NAME", help="adamw (default), sgd or none")
+
+
 def add_step_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the step").add_argument
     add("--mode", choices=("forward", "decode", "train"), help="default: forward, or train given a training option")
     add("--batch-size", type=quantities.count_up_to(limits.MAX_BATCH_SIZE), metavar="N", help="of one replica")
-    add("--autocast", metavar="D", help="the compute dtype, such as bf16 over fp32 weights")
-    add("--optimizer", metavar="NAME", help="adamw (default), sgd or none")
+    add_recipe_options(add)
     add("--recompute", action="store_true", default=None, help="checkpoint every block")
     add("--grad-accum", type=quantities.count_up_to(limits.MAX_GRAD_ACCUM), metavar="N", help="micro-batches a step")
     add = parser.add_argument_group("sharding (figures are then per device)").add_argument
@@ -95,25 +102,27 @@ def prepared(model: str, args: Namespace, changes: dict[str, Any]) -> Any:
 
 
 def tracer_for(model: str, args: Namespace, changes: dict[str, Any]) -> Callable[[int | None], "Trace"]:
-    """A function from a length to a trace of `model`. A model that needs a length and has none gets a usual one."""
+    """A function from a length to a trace of `model`."""
     options = step_options(args)
     with working(f"Loading {model}"):
         from tracer.api import trace
-        from tracer.sources.inputs import MissingLength
 
         built = prepared(model, args, changes)
+    return partial(at_length, partial(trace, built, **options), model)
 
-    def at(seq_len: int | None) -> "Trace":
-        try:
-            with working(f"Tracing {model}"):
-                return trace(built, seq_len, **options)
-        except MissingLength as missing:
-            usual = missing.suggested
-        result = at(usual)
-        tell(f"no --seq-len was given, so {model} is traced at {usual:,} tokens.")
-        return result
 
-    return at
+def at_length(work: Callable[[int | None], Result], model: str, seq_len: int | None) -> Result:
+    """`work(seq_len)`. A model that needs a length and has none gets a usual one."""
+    from tracer.sources.inputs import MissingLength
+
+    try:
+        with working(f"Tracing {model}"):
+            return work(seq_len)
+    except MissingLength as missing:
+        usual = missing.suggested
+    result = at_length(work, model, usual)
+    tell(f"no --seq-len was given, so {model} is traced at {usual:,} tokens.")
+    return result
 
 
 def saved_trace(model: str) -> "Trace | None":
