@@ -106,6 +106,9 @@ def step(
 ) -> None:
     """What a peer has to run. For decode that includes the prompt, outside the counter, as it does for tracer."""
     model, x, options = built(name, layers).train(mode == "train"), sample(name, length), {}
+    is_frozen = "mamba" in name and mode != "train"  # else FlopCounterMode fails on its views of weights
+    if is_frozen:
+        model.requires_grad_(False)
     with torch.set_grad_enabled(mode == "train"):
         if mode == "decode":
             x, options = x[:, -1:], {"cache": model(x[:, :-1]).cache}
@@ -114,7 +117,10 @@ def step(
             if mode == "train":
                 logits = output.logits if hasattr(output, "logits") else output[0] if type(output) is tuple else output
                 logits.float().log_softmax(-1).mean().backward()
-    model.zero_grad()
+    if is_frozen:
+        model.requires_grad_()
+    if mode == "train":
+        model.zero_grad()
 
 
 def flop_counter(name: str, mode: str, length: int, layers: int | None = None) -> None:

@@ -303,7 +303,7 @@ def test_a_long_strided_mask():
 
 def test_a_huge_mask_with_no_structure_is_refused():
     n = 2**20
-    with pytest.raises(tracer.TraceError, match="cannot be counted.*shorter sequence"):
+    with pytest.raises(tracer.TraceError, match=r"cannot be counted.*shorter sequence"):
         trace_function(lambda *tensors: F.scaled_dot_product_attention(*tensors, BUILDERS[12](n, 1, 1)), *qkv(n))
 
 

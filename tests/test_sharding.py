@@ -89,6 +89,14 @@ def test_combined_layouts_leave_the_model_and_the_process_as_they_were(family, r
     assert torch.equal(model(ids).logits, before)
 
 
+@pytest.mark.parametrize("name", ["mixtral-8x7b", "deepseek-v3"])
+def test_stacked_experts_and_float32_routers_shard_evenly(name):
+    options = {"mode": "train", "dtype": "bfloat16", "overrides": {"num_hidden_layers": 4}}
+    alone, t = (tracer.trace(name, 16, parallel=Parallel(fsdp=ranks), **options) for ranks in (1, 512))
+    assert t.memory.weights == pytest.approx(alone.memory.weights / 512, rel=0.02)
+    assert (t.matmul_flops, t.active_params) == (alone.matmul_flops, alone.active_params)
+
+
 def test_gathered_weights_are_freed_layer_by_layer():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512, bias=False, device="meta")) for _ in range(20)))
     layer, t = 4 * 512 * 512, tracer.trace(model, 2, parallel=Parallel(fsdp=8))

@@ -56,9 +56,11 @@ def prepare(
     if isinstance(model, Prepared):
         return model
     source = resolve(model, dtype=dtype, overrides=overrides, trust_remote_code=trust_remote_code)
-    with undisturbed():
-        is_live = isinstance(model, nn.Module | torch.export.ExportedProgram)
-        built = Built(source.build()) if is_live else build(source.build, kind_of)
+    if isinstance(model, nn.Module | torch.export.ExportedProgram):
+        built = Built(source.build())
+    else:
+        with undisturbed():
+            built = build(source.build, kind_of)
     return Prepared(source, built, source.quantization.stored_bytes(built.module) if source.quantization else {})
 
 
@@ -156,7 +158,7 @@ def _trace(prepared: Prepared, options: Step, batch_size: int, inputs: Any, seq_
             grad_accum=step.grad_accum,
             tokens=batch_size * (1 if step.mode == "decode" else length) * step.grad_accum,
             dtype=f"{stored} + {source.quantization.name}" if source.quantization else stored,
-            autocast=step.autocast and str(step.autocast).removeprefix("torch."),
+            autocast=None if step.autocast is None else str(step.autocast).removeprefix("torch."),
             inputs=describe_inputs(run.inputs),
             loss=capture.loss,
             optimizer=capture.optimizer,

@@ -1,6 +1,7 @@
 """Facts about a model and its inputs that a summary states."""
 
 from collections import Counter
+from itertools import islice
 
 import torch
 from torch import nn
@@ -9,15 +10,15 @@ from tracer.capture.records import Value
 
 _WINDOW_WORDS = ("window", "chunk", "local", "index_topk", "sparse", "span")
 _SHOWN_INPUTS = 4
+_SAMPLED_WEIGHTS = 64
 
 
 def weights_dtype(module: nn.Module) -> torch.dtype:
-    """The float dtype that most of the weights have."""
+    """The float dtype that most of the first weights have."""
     sizes: Counter[torch.dtype] = Counter()
-    for each in module.modules():
-        for parameter in each._parameters.values() if isinstance(each._parameters, dict) else each.parameters(False):
-            if parameter is not None and not isinstance(parameter, nn.UninitializedParameter):
-                sizes[parameter.dtype] += parameter.numel()
+    for parameter in islice(module.parameters(), _SAMPLED_WEIGHTS):
+        if not nn.parameter.is_lazy(parameter):
+            sizes[parameter.dtype] += parameter.numel()
     return next((dtype for dtype, _ in sizes.most_common() if dtype.is_floating_point), torch.get_default_dtype())
 
 

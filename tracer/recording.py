@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -68,7 +69,7 @@ def _named(model: Models, others: Sequence[nn.Module]) -> dict[str, nn.Module]:
     if isinstance(model, Mapping):
         named = {str(name): each for name, each in model.items()}
     else:
-        listed = [*model, *others] if isinstance(model, list | tuple) else [model, *others]
+        listed: list[Any] = [*model, *others] if isinstance(model, list | tuple) else [model, *others]
         classes = [type(each).__name__ for each in listed]
         names = [f"{name}_{place}" if classes.count(name) > 1 else name for place, name in enumerate(classes)]
         named = dict(zip(names if len(listed) > 1 else [""], listed, strict=False))

@@ -1,13 +1,12 @@
 """Draws up the `Ledger` of a priced step."""
 
-from collections import defaultdict
 from fractions import Fraction
 from functools import partial
 from math import ceil
 
 from tracer.analysis.audit import WeightWork, audit
 from tracer.analysis.footprint import measure_footprint
-from tracer.analysis.ledger import Heads, Ledger, Row
+from tracer.analysis.ledger import Heads, Kernel, Ledger, count_launches
 from tracer.analysis.step import PricedStep
 from tracer.capture.records import FORWARD, Op, Value
 from tracer.capture.run import Parameter
@@ -23,7 +22,8 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
     idle = _idle_elements(step)
     for mixture in step.mixtures:
         work |= {matrix: WeightWork() for matrix in mixture.matrices if matrix not in work}
-    terms = audit(step.setup, rows, kinds, work, idle)
+    launches = count_launches(rows)
+    terms = audit(step.setup, launches, kinds, work, idle)
     owned = dict.fromkeys(run.modules, 0)
     for parameter in parameters:
         owned[parameter.module] += parameter.total_numel
@@ -46,7 +46,7 @@ def draw_up(step: PricedStep, notes: list[str], *, has_window: bool) -> Ledger:
         assumptions=[*_routing_assumption(step), *step.attention.assumptions.values(), *run.assumptions],
         notes=notes,
         never_ran=_never_ran(kinds, idle),
-        crossover=_crossover(step, rows) if is_linear else None,
+        crossover=_crossover(step, launches) if is_linear else None,
         measure_footprint=partial(measure_footprint, step),
     )
 
@@ -57,8 +57,8 @@ def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict
     parameters = {each: storage for storage, each in run.weights.items()}  # a gathered copy stands for its shard
     parameter_in = {storage: each for each, storage in parameters.items()}
     kinds: dict[Parameter, str | None] = dict.fromkeys(run.parameters.values())
-    work: dict[Parameter, WeightWork] = defaultdict(WeightWork)
-    charged = {use.op: [work[parameter] for parameter in use.parameters][0] for use in step.uses}
+    work = {parameter: WeightWork() for use in step.uses for parameter in use.parameters}
+    charged = {use.op: work[use.parameters[0]] for use in step.uses}
     for op, kernel in zip(step.run.ops, step.kernels, strict=True):
         if op.call.is_view:
             continue
@@ -68,12 +68,12 @@ def _parameter_work(step: PricedStep) -> tuple[dict[Parameter, str | None], dict
                 charged[op].products += op.index not in repeated
             elif op.cause in charged:
                 charged[op.cause].backward += flops * step.times(op)
-        if op.site.phase == FORWARD:
+        if op.cause is None and op.site.phase == FORWARD:
             for value in op.inputs:
                 if (parameter := parameter_in.get(value.storage)) and not kinds[parameter] and not _fills(op, value):
                     is_table = op.call.name == "add" and len(value.spec.shape) > 1  # learned positions
                     kinds[parameter] = "embedding" if is_table and kernel.kind == "elementwise" else kernel.kind
-    return kinds, dict(work)
+    return kinds, work
 
 
 def _fills(op: Op, value: Value) -> bool:
@@ -85,7 +85,7 @@ def _idle_elements(step: PricedStep) -> dict[Parameter, int]:
     for mixture in step.mixtures:
         owed = Fraction(0)  # rounding is carried on, so that the sum over the experts is exact
         for parameter in (each for each in mixture.parameters if each not in idle):
-            whole, owed = divmod(parameter.numel * (1 - mixture.share) + owed, 1)  # type: ignore[assignment]
+            whole, owed = divmod(parameter.numel * (1 - mixture.share) + owed, 1)
             idle[parameter] = whole
     return idle
 
@@ -121,10 +121,10 @@ def _never_ran(kinds: dict[Parameter, str | None], idle: dict[Parameter, int]) -
     return list(dict.fromkeys(outermost))
 
 
-def _crossover(step: PricedStep, rows: list[Row]) -> int | None:
+def _crossover(step: PricedStep, launches: dict[Kernel, int]) -> int | None:
     """One trace settles it if every attention is plain self-attention over the whole context, and all alike."""
     length = step.setup.seq_len
-    costs = [(row.kernel, row.calls) for row in rows if row.kernel.cost.matmul_flops]
+    costs = [(kernel, calls) for kernel, calls in launches.items() if kernel.cost.matmul_flops]
     attending = {kernel for kernel, _ in costs if kernel.kind == "attention"}
     queries = 1 if step.setup.mode == "decode" else length
     shapes = {each.geometry[3:5] if isinstance(each.geometry, Heads) else None for each in attending}

@@ -102,7 +102,7 @@ class AttentionFinder:
         return bool(found)
 
     def _makes_scores(self, product: Op, keys: int) -> bool:
-        """A learned query is a weight too. Unlike a router's or a classifier's, it does not supply the softmax's axis."""
+        """A learned query is a weight too. Unlike a router's, it does not supply the axis of the softmax."""
         sizes = gemm(product.call)
         if sizes is None or self._pricer.plain(product.call)[0] != "matmul":
             return False

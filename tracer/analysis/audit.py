@@ -6,10 +6,12 @@ gave to the parameters that do that work; so the terms sum to the total exactly.
 
 from collections import Counter
 from dataclasses import dataclass
+from operator import attrgetter
 
-from tracer.analysis.ledger import Row, Setup
+from tracer.analysis.ledger import Kernel, Setup
 from tracer.capture.run import Parameter
 
+_figures = attrgetter("forward", "backward", "products")
 _ALWAYS = ("rule", "embedding", "attention", "norm", "elementwise")
 
 
@@ -24,7 +26,7 @@ class WeightWork:
 
 def audit(
     setup: Setup,
-    rows: list[Row],
+    launches: dict[Kernel, int],
     kinds: dict[Parameter, str | None],
     work: dict[Parameter, WeightWork],
     idle: dict[Parameter, int],
@@ -33,9 +35,6 @@ def audit(
     passes = 3 if setup.mode == "train" else 1
     per_parameter = 2 * passes * setup.tokens
     terms = Counter(dict.fromkeys(_ALWAYS, 0))
-    launches: Counter = Counter()  # type: ignore[type-arg]
-    for _, kernel, calls in rows:
-        launches[kernel] += calls
     for kernel, calls in launches.items():
         if kernel.phase == "optimizer":
             terms["optimizer"] += kernel.cost.flops * calls
@@ -45,26 +44,33 @@ def audit(
             terms["elementwise"] += kernel.cost.vector_flops * calls
             terms["other_products"] += kernel.cost.matmul_flops * calls
 
-    experts_surplus = 0
-    for parameter, kind in kinds.items():
-        active = parameter.numel - idle.get(parameter, 0)
-        terms["rule"] += per_parameter * parameter.total_numel
-        terms["sharding"] -= per_parameter * (parameter.total_numel - parameter.numel)
-        terms["idle_experts"] -= per_parameter * (parameter.numel - active)
-        if parameter in work:
-            done = work[parameter]
-            terms["other_products"] -= done.forward + done.backward
-            surplus = passes * done.forward - per_parameter * active
-            if parameter in idle:
-                experts_surplus += surplus  # one expert's extra token is another's missing one
-            else:
-                terms["shared_weights" if done.products > 1 and surplus > 0 else "weight_reuse"] += surplus
-            frozen = 0 if passes == 1 or parameter.trainable else done.forward
+    # Layers repeat, so parameters that are alike in all that matters here are taken together.
+    alike = Counter(
+        (
+            each.numel,
+            each.total_numel,
+            each.trainable,
+            kind,
+            idle.get(each),
+            _figures(work[each]) if each in work else None,
+        )
+        for each, kind in kinds.items()
+    )
+    for (numel, total_numel, trainable, kind, skipped, done), count in alike.items():
+        share, active = per_parameter * count, numel - (skipped or 0)
+        terms["rule"] += share * total_numel
+        terms["sharding"] -= share * (total_numel - numel)
+        terms["idle_experts"] -= share * (numel - active)
+        if done is not None:
+            forward, backward = done[0] * count, done[1] * count
+            terms["other_products"] -= forward + backward
+            surplus = passes * forward - share * active  # among experts, one's extra token is another's missing one
+            terms["shared_weights" if done[2] > 1 and surplus > 0 and skipped is None else "weight_reuse"] += surplus
+            frozen = 0 if passes == 1 or trainable else forward
             terms["frozen_weights"] -= frozen
-            terms["skipped_gradients"] += done.backward - (passes - 1) * done.forward + frozen
-        elif kind is None and parameter not in idle:
-            terms["unused_weights"] -= per_parameter * active
+            terms["skipped_gradients"] += backward - (passes - 1) * forward + frozen
+        elif kind is None and skipped is None:
+            terms["unused_weights"] -= share * active
         else:
-            terms[kind if kind in ("embedding", "norm") else "elementwise"] -= per_parameter * active
-    terms["weight_reuse"] += experts_surplus
+            terms[kind if kind in ("embedding", "norm") else "elementwise"] -= share * active
     return {name: flops for name, flops in terms.items() if flops or name in _ALWAYS}

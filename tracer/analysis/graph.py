@@ -100,7 +100,7 @@ class _Builder:
 
 def _constant(storage: Storage) -> Callable[[torch.device], Tensor]:
     """A literal, or what earlier work left behind, such as a cache; zeros where its values are not known."""
-    spec, content = storage.spec, storage.leaf and storage.leaf.content
+    spec, content = storage.spec, storage.leaf.content if storage.leaf else None
 
     def constant(device: torch.device) -> Tensor:
         return torch.zeros_like(blank(spec), device=device) if content is None else content.to(device, copy=True)

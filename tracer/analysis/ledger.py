@@ -154,7 +154,7 @@ class Ledger:
 
     @cached_property
     def total(self) -> Cost:
-        return Cost.total(self.by("phase").values())
+        return _sum(count_launches(self.rows).items())
 
     @cached_property
     def layer_of(self) -> dict[str, str]:
@@ -185,6 +185,13 @@ class Ledger:
         """The rows of a module and of all below it."""
         prefix = f"{path}." if path else ""
         return [row for row in self.rows if row.module == path or row.module.startswith(prefix)]
+
+
+def count_launches(rows: Iterable[Row]) -> dict[Kernel, int]:
+    launches: dict[Kernel, int] = defaultdict(int)
+    for _, kernel, calls in rows:
+        launches[kernel] += calls
+    return launches
 
 
 def layer_of_modules(modules: Iterable[str], layers: Iterable[str]) -> dict[str, str]:

@@ -53,7 +53,7 @@ class PricedStep:
         if self.run.repeats > 1:
             for op, key in zip(ops, runs, strict=True):
                 counts[key] += self.times(op) - 1
-        return [Row(module, kernel, calls) for (module, kernel), calls in counts.items()]
+        return [tuple.__new__(Row, (*key, calls)) for key, calls in counts.items()]  # Row(...) takes twice as long
 
     def _mark_waste(self) -> None:
         needed = {}
@@ -69,7 +69,7 @@ class PricedStep:
 
     def _mark_spared_bytes(self) -> None:
         """Products read weights as they are stored; in decode, only the experts that tokens are expected to choose."""
-        touched = {}
+        touched: dict[Op, tuple[float, float]] = {}
         if self.setup.mode == "decode":
             for mixture in (each for each in self.mixtures if each.needed == 1):
                 busy = min(float(mixture.share) * mixture.tokens, 1.0)  # the share that balanced routing reads

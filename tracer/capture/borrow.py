@@ -145,7 +145,7 @@ class Loan:
                 container[key] = new
 
     def _member(self, tensor: Tensor, role: str, name: str) -> Tensor:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             raise TraceError(f"{name} is lazy and has no shape yet. Run the model once on real inputs, then trace it.")
         return self._substitute(tensor, Leaf(role, name, trainable=role == "parameter" and tensor.requires_grad))
 
@@ -157,7 +157,7 @@ def _is_unchanged(container: Any, contents: Any) -> bool:
 
 
 def _is_plain_object(held: Any) -> bool:
-    """Loggers, locks, files, optimizers and device meshes are shared with the rest of the program, and are left alone."""
+    """Loggers, locks, optimizers and device meshes are shared with the rest of the program, and left alone."""
     module = type(held).__module__
     package = module.partition(".")[0]
     is_foreign = (package in sys.stdlib_module_names and package != "types") or "distributed" in module.split(".")[:2]

@@ -85,11 +85,15 @@ def make_plan(call: Call, operands: list[Tensor], result: Any, tensors: Tensors,
             how, recipe = VIEW, result.storage_offset() - base.storage_offset()
     elif call.mutated and operands and result is operands[0]:
         how = IN_PLACE
-    elif isinstance(result, Tensor) and aliases == (None,) and not call.mutated:
+    elif isinstance(result, Tensor) and aliases == (None,) and not call.mutated and _fills_its_storage(result):
         how, recipe = ALLOCATE, result.dtype
     elif all(alias is None for alias in aliases):
         how, recipe = REBUILD, replace_leaves(result, Tensor, tensors.spec)
     return Plan(call, how, recipe, aliases, _derivation(call, kind))
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _derivation(call: Call, kind: str | None) -> Callable[[int], int] | None:

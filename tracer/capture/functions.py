@@ -14,7 +14,7 @@ from tracer.capture.private import count_dispatch_modes
 from tracer.capture.recorder import Recorder
 from tracer.capture.records import replace_leaves
 from tracer.capture.sequences import pack, unpack
-from tracer.capture.shortcuts import Shortcuts
+from tracer.capture.shortcuts import STRANGE, Shortcuts
 from tracer.capture.tensors import META
 
 # Arguments whose values torch's C++ reads from host memory, by function name and place.
@@ -60,21 +60,25 @@ class OnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if type(func) is MethodWrapperType and len(args) == 1:  # such as x.shape
             return func(*args)
-        for each in args:  # a real tensor is swapped before autograd links to it, or a device check sees it
-            if type(each) in _PLAIN_TENSORS and not each.is_meta:
-                args = replace_leaves(args, Tensor, self._on_meta)
-                break
-        handler = self.handlers.get(func)
-        if not kwargs:
-            return self._call(func, args, _NO_KWARGS) if handler is None else handler(func, *args)
-        if kwargs.get("device") is not None:
+        if kwargs and kwargs.get("device") is not None:
             kwargs["device"] = META
-        return self._call(func, args, kwargs) if handler is None else handler(func, *args, **kwargs)
+        handler = self.handlers.get(func)
+        if handler is None:
+            return self._call(func, args, kwargs or _NO_KWARGS)
+        return handler(func, *self._swapped(args), **kwargs or _NO_KWARGS)
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._locator.differentiating or is_grad_enabled() or is_autocast_enabled() or count_dispatch_modes() > 1:
-            return func(*args, **kwargs)
-        return self._shortcuts.call(func, args, kwargs)
+            return func(*self._swapped(args), **kwargs)
+        result = self._shortcuts.call(func, args, kwargs)
+        return func(*self._swapped(args), **kwargs) if result is STRANGE else result
+
+    def _swapped(self, args: Any) -> Any:
+        """Real tensors give way to stand-ins before autograd links to them, or a device check sees them."""
+        for each in args:
+            if type(each) in _PLAIN_TENSORS and not each.is_meta:
+                return replace_leaves(args, Tensor, self._on_meta)
+        return args
 
     def _on_meta(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_meta or private.is_inside_vmap(tensor) else self._recorder.counterpart(tensor)

@@ -111,7 +111,7 @@ class _Attention(torch.autograd.Function):
         return out, log_sums
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor, _: None) -> Any:
         wanted = ctx.needs_input_grad
         return _spread(attention_backward(grad_out, *ctx.saved_tensors[:6], wanted[:4], *ctx.options), wanted)
 
@@ -189,7 +189,7 @@ class _RMSNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor) -> Any:
         wanted = ctx.needs_input_grad
         return _spread(rms_norm_backward(grad_out, *ctx.saved_tensors, ctx.shape, wanted[:2], ctx.eps), wanted)
 

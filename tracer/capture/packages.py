@@ -71,10 +71,7 @@ def _flex_attention(
     else:  # written out, as torch runs it when it is not compiled
         key, value = (each.repeat_interleave(shape[1] // each.shape[1], 1) for each in (key, value))
         scores = _flex_scores(query @ key.mT * (scale or query.shape[-1] ** -0.5), score_mod, block_mask)
-        out, log_sums = (
-            private.safe_softmax(scores, -1) @ value,
-            scores.logsumexp(-1) if return_lse or return_aux else None,
-        )
+        out, log_sums = private.safe_softmax(scores, -1) @ value, scores.logsumexp(-1)
     if return_aux is not None:
         return out, flex.AuxOutput(*(log_sums if wanted else None for wanted in return_aux))
     return (out, log_sums) if return_lse else out
@@ -87,7 +84,8 @@ def _flex_scores(scores: Tensor, score_mod: Any, block_mask: Any) -> Tensor:
     if block_mask is None:
         return scores
     if block_mask.mask_mod is not flex.noop_mask:
-        allowed = flex.create_mask(block_mask.mask_mod, *scores.shape, device=scores.device)
+        batch, heads, queries, keys = scores.shape
+        allowed = flex.create_mask(block_mask.mask_mod, batch, heads, queries, keys, scores.device)
     else:  # built from blocks alone
         sizes = zip(scores.shape[2:], block_mask.BLOCK_SIZE, strict=True)
         rows, columns = (torch.arange(length, device=scores.device) // block for length, block in sizes)

@@ -16,7 +16,7 @@ from tracer.capture.calls import ALLOCATE, IN_PLACE, REBUILD, VIEW, Plan
 from tracer.capture.escapes import constants_among
 from tracer.capture.guesses import Guesses
 from tracer.capture.meta_kernels import depends_on_values, run_on_meta
-from tracer.capture.records import SETUP, UNWRITTEN, Call, Leaf, Op, TensorSpec, Value, replace_leaves
+from tracer.capture.records import SETUP, UNWRITTEN, Call, Leaf, Op, Storage, TensorSpec, Value, replace_leaves
 from tracer.capture.run import Run
 from tracer.capture.sites import Locator
 from tracer.capture.tensors import META, Tensors, has_values
@@ -99,7 +99,8 @@ class Recorder(private.DispatchMode):
             if how == VIEW:
                 spec, base = call.outputs[0], inputs[0]
                 offset = base.offset + plan.recipe
-                result = args[0].as_strided(spec.shape, spec.stride, offset)
+                is_detach = call.name == "detach"  # as a view it would hold its base, which may hold it in turn
+                result = args[0].detach() if is_detach else args[0].as_strided(spec.shape, spec.stride, offset)
                 tensors.values[id(result)] = (
                     ref(result),
                     Value(self.append(call, inputs), 0, spec, base.storage, offset),
@@ -107,7 +108,10 @@ class Recorder(private.DispatchMode):
             elif how == ALLOCATE:
                 spec, op = call.outputs[0], self.append(call, inputs)
                 result = empty_strided(spec.shape, spec.stride, dtype=plan.recipe, device=META)
-                tensors.allocated(result, op, 0, spec, self.origin(plan, op))
+                storage = Storage(op, 0, spec, spec.nbytes, self.origin(plan, op))
+                tensors.storages.append(storage)
+                tensors.watch(result, storage)
+                tensors.values[id(result)] = (ref(result), Value(op, 0, spec, storage, 0))
             else:
                 if how == IN_PLACE:
                     result = args[0]

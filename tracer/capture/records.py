@@ -9,7 +9,7 @@ from os.path import basename
 from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class TensorSpec:
     """A tensor without its values. One recording has one object per distinct spec."""
 
@@ -17,23 +17,16 @@ class TensorSpec:
     stride: tuple[int, ...]
     dtype: str  # torch's name: "bfloat16"
     itemsize: int
+    numel: int = field(init=False)
+    nbytes: int = field(init=False)  # of its distinct elements: a broadcast axis counts once, and so do overlaps
+    is_float: bool = field(init=False)
 
-    @property
-    def numel(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """Bytes of its distinct elements: a broadcast axis counts once, and so do overlapping windows."""
-        if 0 in self.shape:
-            return 0
+    def __post_init__(self) -> None:
         axes = [(size, step) for size, step in zip(self.shape, self.stride, strict=True) if step]
         span = 1 + sum((size - 1) * step for size, step in axes)
-        return min(prod(size for size, _ in axes), span) * self.itemsize
-
-    @property
-    def is_float(self) -> bool:
-        return "float" in self.dtype or "complex" in self.dtype
+        self.numel = prod(self.shape)
+        self.nbytes = min(prod(size for size, _ in axes), span) * self.itemsize if self.numel else 0
+        self.is_float = "float" in self.dtype or "complex" in self.dtype
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -52,6 +45,10 @@ class Call:
     target: Any = None  # the callable that replays it
     template: tuple[tuple[Any, ...], dict[str, Any]] = field(default=((), {}))  # args and kwargs as passed
     declared: Any = None  # the kind and Cost that a user's rule gave it
+    name: str = field(init=False)  # without the namespace, and the same whether in place or not: "add"
+
+    def __post_init__(self) -> None:
+        self.name = self.op.partition(".")[2].removesuffix("_")
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -59,11 +56,6 @@ class Call:
     @property
     def out(self) -> TensorSpec:
         return self.outputs[0]
-
-    @property
-    def name(self) -> str:
-        """The operator without its namespace, and the same whether in place or not: "add"."""
-        return self.op.partition(".")[2].removesuffix("_")
 
     def bind(self, operands: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The args and kwargs as passed, with `operands` in the places of the tensors."""
@@ -130,7 +122,7 @@ class Storage:
     def before_the_step(self, version: int) -> "tuple[Storage, int] | None":
         """The record that tells how this version was made, if an earlier recording has it."""
         made = self.leaf.recipe if self.leaf and not version else None
-        return made and (made, len(made.writes or ()))
+        return None if made is None else (made, len(made.writes or ()))
 
     def writer(self, version: int) -> Op | None:
         """The operator that brought it to `version`."""

@@ -56,6 +56,7 @@ def undisturbed() -> Iterator[None]:
             yield
     finally:
         if collecting:
+            gc.collect(1)  # one scan makes the new graph old; left alone, it would be scanned twice
             gc.enable()
 
 

@@ -5,7 +5,9 @@ only on the specs and scalars that it is given, so the operators of its first ca
 A call that reads a value, writes in place or returns anything but one tensor gets no script.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -17,6 +19,9 @@ from tracer.capture.calls import ALLOCATE, REBUILD, VIEW, Plan
 from tracer.capture.recorder import Recorder
 from tracer.capture.records import Op, Storage, TensorSpec, Value
 from tracer.capture.tensors import META
+from tracer.limits import MAX_OPERATORS
+
+STRANGE = object()  # the call was not made: it has no tensors, or arguments that the recording does not know
 
 
 class _Output(NamedTuple):
@@ -27,14 +32,16 @@ class _Output(NamedTuple):
 
 class _Line(NamedTuple):
     plan: Plan
-    operands: tuple[int, ...]  # places among the function's inputs, followed by the outputs of earlier lines
+    operands: Callable[
+        [list[Value]], Any
+    ]  # picks them from the function's inputs, followed by the outputs of earlier lines
     outputs: tuple[_Output, ...]  # empty for a view
 
 
 @dataclass(frozen=True, slots=True)
 class _Script:
     lines: tuple[_Line, ...]
-    result: int  # a place, as for operands
+    result: int  # its place in that list
     is_view: bool  # of the first argument
     dtype: torch.dtype
 
@@ -53,9 +60,10 @@ class Shortcuts:
             parts += kwargs
             is_plain &= recorder.tensors.flatten(kwargs.values(), parts, inputs)
         if not (is_plain and inputs):
-            return func(*args, **kwargs)
+            return STRANGE
         if len(inputs) > 1:  # matmul folds its batch axes or not by whether an operand needs a gradient
-            parts += [each.requires_grad for each in args if isinstance(each, Tensor)]
+            for each in args:
+                parts.append(getattr(each, "requires_grad", None))
         key = tuple(parts)
         if script := self._scripts.get(key):
             return self._replay(script, args[0], inputs) if script.lines else args[0]
@@ -78,12 +86,19 @@ class Shortcuts:
         lines = []
         for op in ops:
             plan = recorder.plan_of.get(op.call)
-            operands = [places.get(value, places.get((value.op, value.place))) for value in op.inputs]
-            if plan is None or plan.how not in (ALLOCATE, REBUILD, VIEW) or op.call.mutated or None in operands:
+            operands: list[Any] = [places.get(value, places.get((value.op, value.place))) for value in op.inputs]
+            if (
+                plan is None
+                or plan.how not in (ALLOCATE, REBUILD, VIEW)
+                or op.call.mutated
+                or None in operands
+                or not operands
+            ):
                 return None
             made = [storage for storage in storages if storage.op is op]
             outputs = [_Output(s.spec, s.nbytes, None if s.freed is None else s.freed - ops[0].index) for s in made]
-            lines.append(_Line(plan, tuple(operands), tuple(outputs)))  # type: ignore[arg-type]
+            pick = itemgetter(*operands) if len(operands) > 1 else itemgetter(slice(operands[0], operands[0] + 1))
+            lines.append(_Line(plan, pick, tuple(outputs)))
             places |= {(op, place): len(places) + place for place in range(len(op.call.outputs))}
         value = recorder.value_of(result)
         is_view = isinstance(first, Tensor) and value.storage is inputs[0].storage
@@ -95,10 +110,10 @@ class Shortcuts:
 
     def _replay(self, script: _Script, first: Tensor, values: list[Value]) -> Tensor:
         recorder = self._recorder
-        ops, tensors, site = recorder.ops, recorder.tensors, recorder.locator.here()
+        ops, tensors, site = recorder.ops, recorder.tensors, recorder.locator.here(None, 5)
         start = index = recorder.start + len(ops)
         for plan, operands, outputs in script.lines:
-            op = Op(plan.call, tuple([values[place] for place in operands]), site, index, None)
+            op = Op(plan.call, tuple(operands(values)), site, index, None)
             ops.append(op)
             index += 1
             if plan.how == VIEW:
@@ -119,7 +134,8 @@ class Shortcuts:
                 result = empty_strided(spec.shape, spec.stride, dtype=script.dtype, device=META)
                 tensors.watch(result, value.storage)
         tensors.values[id(result)] = (ref(result), value)
-        recorder.check_length()
+        if len(ops) > MAX_OPERATORS:
+            recorder.check_length()
         return result
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.utils.checkpoint
 
 from tracer.capture import private
+from tracer.capture.private import autograd_number, current_autograd_node, current_backward_pass, next_autograd_number
 from tracer.capture.records import BACKWARD, FORWARD, INLINED, RECOMPUTE, SETUP, Op, Site
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -32,6 +33,12 @@ class _IsLibrary(dict[str, bool]):
 _is_library = _IsLibrary()
 
 
+class _GradientSites(dict[Site, Site]):
+    def __missing__(self, site: Site) -> Site:
+        self[site] = site if site.phase == INLINED else site._replace(phase=BACKWARD)
+        return self[site]
+
+
 class Locator:
     """Follows the run: the module being called, the phase, and the forward operator behind each autograd node."""
 
@@ -42,6 +49,7 @@ class Locator:
         self.boundary: FrameType | None = None  # the frame that started the run; source lines lie below it
         self.owner_of: Callable[[torch.Tensor], str] = lambda _: ""
         self._sites: dict[tuple[str, str, str, int], Site] = {}
+        self._gradient_sites = _GradientSites()
         self._causes: dict[int, Op] = {}
         self._numbered = 0
         self._in_function: str | None = None  # the module whose autograd.Function has yet to run its first product
@@ -56,7 +64,7 @@ class Locator:
 
     @contextmanager
     def following_autograd(self) -> Iterator[None]:
-        self.differentiating, self._numbered = True, private.next_autograd_number()
+        self.differentiating, self._numbered = True, next_autograd_number()
         try:
             with torch.autograd.set_multithreading_enabled(False):  # autograd numbers its nodes by thread
                 yield
@@ -66,27 +74,32 @@ class Locator:
     def place(self, op: Op) -> None:
         """Fill in the site of an operator that is running now, and its cause."""
         phase = self.phase
-        if self.differentiating:
-            number = private.next_autograd_number()
-            while self._numbered < number:  # autograd makes an operator's node just before the operator runs
-                self._causes[self._numbered] = op
-                self._numbered += 1
-                self._in_function = None if torch.is_grad_enabled() else self.module
-            if self._in_function == self.module and op.call.name in _PRODUCTS:
-                self._causes[number - 1], self._in_function = op, None
-            node = private.current_autograd_node()
-            if node is not None and phase == FORWARD:
-                if not _is_recomputing(sys._getframe(3)):
-                    self._place_gradient(op, node)
-                    return
+        if self.differentiating and phase == FORWARD:
+            node = current_autograd_node()
+            if node is None:
+                phase = BACKWARD if current_backward_pass() >= 0 else FORWARD  # a callback may run at its end
+            elif (frame := sys._getframe(3)).f_code is not _ENGINE and _is_recomputing(frame):
                 phase = RECOMPUTE
-            elif phase == FORWARD and private.current_backward_pass() >= 0:  # a callback at its end
-                phase = BACKWARD
-        op.site = self.here(phase)
+            else:
+                op.cause = cause = self._causes.get(autograd_number(node))
+                op.site = self._gradient_sites[cause.site] if cause else self._storing_site(node)
+                return
+        if self.differentiating:
+            self._note_cause(op)
+        op.site = self.here(phase, 4)
 
-    def here(self, phase: str | None = None) -> Site:
-        """The site of whatever is running now."""
-        frame: Any = sys._getframe(2)
+    def _note_cause(self, op: Op) -> None:
+        number = next_autograd_number()
+        while self._numbered < number:  # autograd makes an operator's node just before the operator runs
+            self._causes[self._numbered] = op
+            self._numbered += 1
+            self._in_function = None if torch.is_grad_enabled() else self.module
+        if self._in_function == self.module and op.call.name in _PRODUCTS:
+            self._causes[number - 1], self._in_function = op, None
+
+    def here(self, phase: str | None = None, own_frames: int = 2) -> Site:
+        """The site of whatever is running now. The innermost `own_frames` are known to be tracer's."""
+        frame: Any = sys._getframe(own_frames)
         boundary = self.boundary
         while _is_library[frame.f_code.co_filename]:
             frame = frame.f_back
@@ -96,15 +109,9 @@ class Locator:
         key = (self.module, phase or self.phase, frame.f_code.co_filename, frame.f_lineno)
         return self._sites.get(key) or self._sites.setdefault(key, Site._make(key))
 
-    def _place_gradient(self, op: Op, node: Any) -> None:
-        cause = op.cause = self._causes.get(private.autograd_number(node))
-        if cause is not None:
-            module, phase, file, line = cause.site
-            key = (module, INLINED if phase == INLINED else BACKWARD, file, line)
-        else:  # a gradient is being stored on its parameter
-            owner = self.owner_of(node.variable) if hasattr(node, "variable") else ""
-            key = (owner, BACKWARD, "autograd", 0)
-        op.site = self._sites.get(key) or self._sites.setdefault(key, Site._make(key))
+    def _storing_site(self, node: Any) -> Site:
+        """For a gradient that is being stored on its parameter."""
+        return Site(self.owner_of(node.variable) if hasattr(node, "variable") else "", BACKWARD, "autograd", 0)
 
 
 class Scoped:
@@ -158,7 +165,7 @@ def _first_in_torch(innermost: FrameType, boundary: FrameType | None) -> FrameTy
     """For a model made of torch's own layers alone, the line inside torch."""
     frame = innermost
     while not frame.f_code.co_filename.startswith(_LAYERS) and frame.f_back not in (None, boundary):
-        frame = frame.f_back  # type: ignore[assignment]
+        frame = frame.f_back
     return frame
 
 

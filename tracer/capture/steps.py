@@ -190,7 +190,7 @@ class Capture:
         self._forward(args, kwargs)
 
     def _prefill(self, prompt: dict[str, Any], length: int) -> tuple[Any, Any]:
-        """The model's output for the prompt, and its encoder's. Mixers that would loop over its tokens see only the first few."""
+        """The outputs of the model and its encoder. Mixers that would loop over the prompt see only its start."""
         is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.may_be_recurrent(self._model)
         encoded = [None]
         if encoder := caches.encoder_of(self._model):

@@ -44,7 +44,9 @@ class Tensors:
         if entry is not None and entry[0]() is tensor:
             return entry[1]
         storage = self.storage_of(tensor)  # an alias made behind the dispatcher's back, as by nn.Parameter(x)
-        return storage and self.bind(tensor, Value(None, 0, self.spec(tensor), storage, int(tensor.storage_offset())))
+        if storage is None:
+            return None
+        return self.bind(tensor, Value(None, 0, self.spec(tensor), storage, int(tensor.storage_offset())))
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
         return self._alive.get(ref(tensor.untyped_storage()))
@@ -61,8 +63,9 @@ class Tensors:
             if kind in _PLAIN:
                 key.append(item)
             elif (entry := self.values.get(id(item))) and entry[0]() is item:
-                inputs.append(entry[1])
-                key.append(entry[1].spec)
+                value = entry[1]
+                inputs.append(value)
+                key.append(value.spec)
             elif kind in _SEQUENCES:
                 if _INTS.issuperset(map(type, item)):
                     key.append((kind, *item))

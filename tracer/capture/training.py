@@ -93,19 +93,17 @@ class MixedPrecisionAdamW:
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self.state: dict[Tensor, list[Tensor]] = {}
+        self.state: dict[str, Tensor] = {}
 
     def step(self) -> None:
-        updated = [parameter for parameter in self._parameters if parameter.grad is not None]
-        for parameter in updated:
-            if parameter not in self.state:
-                dtype = torch.promote_types(parameter.dtype, torch.float32)
-                copies = 2 if dtype == parameter.dtype else 3
-                self.state[parameter] = [torch.zeros(copies * parameter.numel(), dtype=dtype)]
-        if updated:
-            state = [tensor for parameter in updated for tensor in self.state[parameter]]
-            with torch.no_grad():
-                fused.adamw(updated, [parameter.grad for parameter in updated], state)
+        if not self.state:
+            wide = [(each.numel(), max(each.itemsize, 4), each.itemsize < 4) for each in self._parameters]
+            self.state["all"] = torch.zeros(
+                sum(numel * size // 4 * (2 + master) for numel, size, master in wide), dtype=torch.float32
+            )
+            return  # a trace takes the first step only for the state that it allocates
+        with torch.no_grad():
+            fused.adamw(self._parameters, [each.grad for each in self._parameters], [self.state["all"]])
 
 
 _NAMED: dict[str, Callable[..., Any]] = {

@@ -74,10 +74,9 @@ class Evaluator:
 
     def _compute(self, storage: Storage, version: int) -> torch.Tensor:
         spec, op = storage.spec, storage.writer(version)
-        made = storage.before_the_step(version)
-        real = self._contents[made] if made else storage.leaf and storage.leaf.content
-        if made:  # it may have been reshaped since
-            real = real.as_strided(spec.shape, spec.stride)  # type: ignore[union-attr]
+        real = storage.leaf.content if storage.leaf else None
+        if made := storage.before_the_step(version):
+            real = self._contents[made].as_strided(spec.shape, spec.stride)  # it may have been reshaped since
         if real is not None and not version:
             return _laid_out(real.detach().to("cpu", dtype_of(spec)), spec)
         if op is None or not _is_computed(storage, op):

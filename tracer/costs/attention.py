@@ -36,7 +36,6 @@ def causal_pairs(queries: int, keys: int) -> int:
     return side * (side + 1) // 2 + (queries - side) * keys
 
 
-@cost_rule("attention", *_FORWARD, *_BACKWARD)
 def fused_attention(call: Call, open_pairs: int | None = None, reads_mask: bool = True) -> Cost:
     """`open_pairs` is what a mask tensor leaves, over all heads; without it only `is_causal` masks."""
     *lead, queries, keys = scores_shape(call)
@@ -74,3 +73,6 @@ def fused_attention(call: Call, open_pairs: int | None = None, reads_mask: bool 
         bytes_read=read,
         bytes_written=written,
     )
+
+
+cost_rule("attention", *FUSED_ATTENTION)(fused_attention)

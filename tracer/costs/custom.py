@@ -24,13 +24,13 @@ class CustomRule:
     def price(self, args: Any, kwargs: Any, *, backward: bool) -> tuple[str, Cost]:
         function = self.backward if backward and self.backward else self.cost
         cost = function(*args, **kwargs)
-        figures = [getattr(cost, field, None) for field in Cost.__slots__]
-        if not isinstance(cost, Cost) or not all(isinstance(each, Integral) and each >= 0 for each in figures):
+        figures: list[Any] = [getattr(cost, field, None) for field in Cost.__slots__]
+        if not isinstance(cost, Cost) or not all(isinstance(each, Integral) and int(each) >= 0 for each in figures):
             raise TraceError(
                 f"The cost rule for {self.name} returned {cost!r}. Return a tracer.Cost of whole numbers, none "
                 "negative (// in place of /)."
             )
-        return self.kind, Cost(*map(int, figures))  # type: ignore[arg-type]
+        return self.kind, Cost(*map(int, figures))
 
 
 CUSTOM_RULES: dict[Any, CustomRule] = {}  # by target

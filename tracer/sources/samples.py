@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -50,10 +51,9 @@ class Wanted:
     def token_ids(self, length: int, vocabulary: int, special: Collection[int] = ()) -> torch.Tensor:
         """[batch, length] of ordinary tokens, as many different ones as there are."""
         reserved = {*special, *range(4 if vocabulary > 8 else 0)}  # the first few mark padding and ends by custom
-        ids = torch.arange(min(vocabulary, length + len(reserved)), device="cpu")
-        ordinary = ids[~torch.isin(ids, torch.tensor(sorted(reserved), dtype=ids.dtype, device="cpu"))]
-        ids = ordinary if len(ordinary) else ids
-        return ids.repeat(-(-length // len(ids)))[:length].clone().expand(self.batch_size, length)
+        ids = np.arange(min(vocabulary, length + len(reserved)), dtype=np.int64)
+        ordinary = ids[~np.isin(ids, sorted(reserved))]
+        return torch.from_numpy(np.resize(ordinary if len(ordinary) else ids, length)).expand(self.batch_size, length)
 
     def unused_length(self, fed: str) -> list[str]:
         """A note, if a length was asked of a model that has none."""

@@ -5,6 +5,7 @@ positions and document ids takes about O(T). One with no such structure is evalu
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from itertools import product
@@ -35,6 +36,18 @@ Bounds = tuple[Tensor, Tensor] | None
 Tables = dict[Term, Tensor]  # for each leaf its values, [queries or 1, keys or 1]
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The operators here are small, and waking torch's thread pool for each can take ten times as long as they do."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def count_open(term: Term, sizes: Sizes, evaluator: Evaluator) -> tuple[int, bool]:
     """The open pairs in a box, and whether unknown values had to be taken as open."""
     found = list(dict.fromkeys(leaves(term)))
@@ -203,7 +216,7 @@ class _Tiles:
             all_open, some_open = (_is_open(end, self._threshold) for end in bounds)
             all_open &= bounds[0] == bounds[0]  # a bound that is NaN settles nothing
             unsettled, total = unsettled & some_open & ~all_open, int((area * all_open).sum())
-        rows, columns = (at.expand_as(area)[unsettled].split(_CHUNK // _FAN**2) for at in places)  # type: ignore
+        rows, columns = (at.expand_as(area)[unsettled].split(_CHUNK // _FAN**2) for at in places)
         return total + sum(self._split(level - 1, *chunk) for chunk in zip(rows, columns, strict=True) if len(chunk[0]))
 
 

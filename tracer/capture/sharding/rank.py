@@ -1,6 +1,6 @@
 """What a rank does beyond the step of a lone device: it holds shards, and exchanges weights and gradients."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from tracer.capture.alone import Alone
 from tracer.capture.borrow import Loan
@@ -92,9 +92,12 @@ class Rank(Alone):
         blocks = [part for block in blocks for part in (block if isinstance(block, nn.ModuleList) else [block])]
         stored = next((weight.dtype for weight in self.model.parameters() if weight.requires_grad), None)
         policy = MixedPrecisionPolicy(self.autocast, stored if self.autocast else None, cast_forward_inputs=False)
-        for block in (*_unshared(blocks, self.model), self.model):
-            again = (None if block is self.model else True) if parallel.zero == 3 else False
-            fully_shard(block, mesh=mesh["fsdp"], mp_policy=policy, reshard_after_forward=again)
+        shard = partial(
+            fully_shard, mesh=mesh["fsdp"], mp_policy=policy, shard_placement_fn=partial(_axis, parallel.fsdp)
+        )
+        for block in (*_of_another_dtype(self.model), *_unshared(blocks, self.model)):
+            shard(block, reshard_after_forward=parallel.zero == 3)
+        shard(self.model, reshard_after_forward=None if parallel.zero == 3 else False)
         if parallel.zero == 2:  # weights are gathered once a step, and stay
             self.model.set_reshard_after_backward(False)  # type: ignore[operator]
             self.run.keeps_gathered = True
@@ -199,6 +202,22 @@ class Rank(Alone):
             for (locator.module, _), bucket in buckets.items():
                 yield bucket
         locator.module = ""
+
+
+def _axis(ranks: int, weight: Tensor) -> Shard:
+    """FSDP cuts the first axis and pads it. A stack of 8 experts over 64 ranks is better cut along another."""
+    shape = local(weight).shape
+    is_wasteful = len(shape) > 2 and ceil(shape[0] / ranks) * ranks > 1.1 * shape[0]
+    return Shard(next((dim for dim, size in enumerate(shape) if is_wasteful and size % ranks == 0), 0))
+
+
+def _of_another_dtype(model: nn.Module) -> list[nn.Module]:
+    """A unit's weights must be of one dtype, so a float32 router in a 16-bit model is a unit of its own."""
+    usual = Counter(weight.dtype for weight in model.parameters()).most_common(1)
+    owners = [
+        (module, {weight.dtype for weight in module.parameters()}) for module in model.modules() if module._parameters
+    ]
+    return [module for module, dtypes in owners if len(dtypes) == 1 and usual[0][0] not in dtypes][::-1]
 
 
 def _unshared(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
