@@ -213,7 +213,7 @@ def others() -> None:
 
 def loops() -> None:
     rows = []
-    for name, layers in (("mamba-130m", 4), ("rwkv", 2), ("plain RNN", None)):
+    for name, layers in (("mamba-130m", None), ("rwkv", 2), ("plain RNN", None)):
         ours(name, "forward", 8, layers)
         own, theirs = (
             seconds(partial(tool, name, "forward", layers=layers), 4096, 1, warm_up=False)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -87,7 +88,7 @@ def entries(tasks: list[str], only: list[str] | None) -> list[Entry]:
     ]
 
 
-def attempt(entry: Entry, mode: str, seq_len: int) -> Outcome:
+def attempt(entry: Entry, mode: str, seq_len: int, check_shortcuts: bool = False) -> Outcome:
     try:
         trace = tracer.trace(entry.config(), seq_len, mode=mode)
     except Exception as error:
@@ -95,6 +96,10 @@ def attempt(entry: Entry, mode: str, seq_len: int) -> Outcome:
         return Outcome("cannot run", evidence) if evidence else Outcome("failed", summary(error.__cause__ or error))
     if trace.matmul_flops <= 0 or sum(cost.flops for cost in trace.by("layer").values()) != trace.flops:
         return Outcome("failed", "the trace has no products, or its layers do not sum to its total")
+    if check_shortcuts:
+        with patch("tracer.capture.recorder.MEMOISE", False):
+            if tracer.trace(entry.config(), seq_len, mode=mode).to_dict() != trace.to_dict():
+                return Outcome("failed", "its figures differ with the shortcuts off")
     return Outcome("traced")
 
 
@@ -137,10 +142,10 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"[:240]
 
 
-def run(entry: Entry, mode: str, seq_len: int, timeout: float) -> Outcome:
+def run(entry: Entry, mode: str, seq_len: int, timeout: float, check_shortcuts: bool) -> Outcome:
     try:
         with time_limit(timeout), quiet():
-            outcome = attempt(entry, mode, seq_len)
+            outcome = attempt(entry, mode, seq_len, check_shortcuts)
             if outcome.status == "failed" and mode != "forward":
                 forward = attempt(entry, "forward", seq_len)
                 return forward if forward.status == "cannot run" else outcome
@@ -176,6 +181,7 @@ def main() -> None:
     parser.add_argument("--only", type=lambda text: text.split(","), help="model types, with commas between")
     parser.add_argument("--seq-len", type=int, default=64)
     parser.add_argument("--timeout", type=float, default=60, help="seconds for each type")
+    parser.add_argument("--check-shortcuts", action="store_true", help="trace again with no memo, and compare")
     options = parser.parse_args()
     chosen = entries(options.task or list(DECODING_TASKS if options.mode == "decode" else TASKS), options.only)
     if unknown := set(options.only or []) - {entry.model_type for entry in chosen}:
@@ -183,7 +189,9 @@ def main() -> None:
 
     start = time.perf_counter()
     progress = tqdm(chosen, disable=not sys.stderr.isatty(), leave=False)
-    outcomes = {entry: run(entry, options.mode, options.seq_len, options.timeout) for entry in progress}
+    outcomes = {
+        entry: run(entry, options.mode, options.seq_len, options.timeout, options.check_shortcuts) for entry in progress
+    }
     print(report(outcomes))
     print(
         f"\n{options.mode}, {options.seq_len} tokens, torch {torch.__version__}, "

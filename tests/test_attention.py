@@ -261,6 +261,8 @@ BUILDERS = [
     lambda n, a, b: torch.ones(n, n).tril().flip(0).bool(),
     lambda n, a, b: torch.stack([torch.ones(n, n).tril(b), torch.ones(n, n).triu(a)]).bool(),
     pasted,
+    by_rule(lambda q, k, a, b: (k + b >= q - a) & (q - k != b) | (k - q == a)),
+    by_rule(lambda q, k, a, b: (k <= 2 * q) & (q + k > a)),
 ]
 
 
@@ -287,6 +289,15 @@ def test_each_builder_in_tiles(builder):
     n, a, b = 777, 130, 6
     t = trace_function(lambda *tensors: F.scaled_dot_product_attention(*tensors, builder(n, a, b)), *qkv(n))
     assert t.matmul_flops == PER_PAIR // 2 * int(builder(n, a, b).expand(2, n, n).sum())
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(700, 1100), (1100, 700)])
+def test_a_band_in_an_oblong(queries, keys):
+    def band():
+        return torch.ones(queries, keys, dtype=torch.bool).tril(500).triu(-30)
+
+    t = trace_function(lambda *each: F.scaled_dot_product_attention(*each, band()), qkv(queries)[0], *qkv(keys)[1:])
+    assert t.matmul_flops == PER_PAIR * int(band().sum())
 
 
 def test_a_million_tokens():

@@ -27,6 +27,7 @@ class AttentionFinder:
         self.assumptions: dict[str, str] = {}  # by source line
         self.keys_and_values: list[tuple[Op, Value]] = []
         self._index, self._pricer = index, pricer
+        self._dead_ends: set[Op] = set()
         self._mixing_heads: set[Op] = set()
         self._by_formula: dict[tuple[Sizes, Term], tuple[int, bool]] = {}
         self._by_storage: dict[tuple[Storage, int, Region], tuple[int, bool]] = {}
@@ -78,7 +79,7 @@ class AttentionFinder:
 
     def _leads_to_scores(self, value: Value, reader: Op, keys: int, chain: dict[Op, None], steps: int) -> bool:
         op = producer(value, reader)
-        if op is None or not steps or op in self.roles:
+        if op is None or not steps or op in self.roles or op in self._dead_ends:
             return False
         if op in chain:
             return True
@@ -99,6 +100,8 @@ class AttentionFinder:
             chain |= {each: None for each in statistics if each and self._is_statistic(each, chain)}
             chain[op] = None
             self._mixing_heads.update([op] if data else ())
+        else:
+            self._dead_ends.add(op)  # a recurrence leads back through the same operators from every step
         return bool(found)
 
     def _makes_scores(self, product: Op, keys: int) -> bool:

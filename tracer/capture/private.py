@@ -1,6 +1,7 @@
 """The parts of torch's private API that capture rests on, under the names that it uses for them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -76,6 +77,7 @@ def autograd_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+@cache
 def is_composite(operator: Any) -> bool:
     """Whether it is defined by other operators and has no kernel of its own."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -27,6 +27,7 @@ from tracer.limits import MAX_OPERATORS
 MEMOISE = True  # tests switch it off, to show that it changes nothing
 KindOf = Callable[[str], str | None]  # an operator's kind, if it has a cost rule
 _LIFT = torch.ops.aten.lift_fresh.default
+_DETACH = torch.ops.aten.detach.default
 _COPIES = frozenset({"_to_copy", "clone", "copy", "cat", "stack", "constant_pad_nd", "repeat"})
 
 
@@ -94,17 +95,18 @@ class Recorder(private.DispatchMode):
         plan = self._plans.get(key)
         with private.without_function_modes():
             if plan is None:
+                if func is _DETACH and inputs:  # the same edge of the graph under another name
+                    result = args[0].detach()
+                    tensors.values[id(result)] = (ref(result), inputs[0])
+                    return result
                 return self._study(func, args, kwargs or {}, key, inputs)
             call, how = plan.call, plan.how
             if how == VIEW:
                 spec, base = call.outputs[0], inputs[0]
                 offset = base.offset + plan.recipe
-                is_detach = call.name == "detach"  # as a view it would hold its base, which may hold it in turn
-                result = args[0].detach() if is_detach else args[0].as_strided(spec.shape, spec.stride, offset)
-                tensors.values[id(result)] = (
-                    ref(result),
-                    Value(self.append(call, inputs), 0, spec, base.storage, offset),
-                )
+                result = args[0].as_strided(spec.shape, spec.stride, offset)
+                view = Value(self.append(call, inputs), 0, spec, base.storage, offset)
+                tensors.values[id(result)] = (ref(result), view)
             elif how == ALLOCATE:
                 spec, op = call.outputs[0], self.append(call, inputs)
                 result = empty_strided(spec.shape, spec.stride, dtype=plan.recipe, device=META)

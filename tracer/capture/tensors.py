@@ -15,6 +15,7 @@ _PLAIN = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, 
 _SEQUENCES = frozenset({list, tuple, torch.Size})
 _NUMBERS = frozenset({float, bool, complex})
 _INTS = frozenset({int})
+_BOUNDS = frozenset({int, type(None)})
 _ORIGINS = {"parameter": WEIGHT, "input": INPUT}
 
 
@@ -75,8 +76,12 @@ class Tensors:
             elif kind in _NUMBERS:  # 1, 1.0 and True are equal, but promote differently
                 key.append((kind, item))
             elif kind is slice:
-                key.append(kind)
-                is_plain &= self.flatten((item.start, item.stop, item.step), key, inputs)
+                bounds = (item.start, item.stop, item.step)
+                if _BOUNDS.issuperset(map(type, bounds)):
+                    key.append(bounds)
+                else:
+                    key.append(kind)
+                    is_plain &= self.flatten(bounds, key, inputs)
             else:
                 key.append((kind, id(item)))
                 is_plain = False

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from tracer.capture.records import Call, Op, Storage
+from tracer.errors import TraceError
+from tracer.limits import MAX_MASK_PAIRS
+
+CHUNK = 2**20  # elements evaluated at once
 
 
 class Frame(NamedTuple):
@@ -91,6 +95,7 @@ class Cast:
 
 
 Term = Stored | Picked | Residue | Coordinate | Constant | Unknown | Apply
+Tables = dict[Term, Tensor]  # for each leaf its values, [queries or 1, keys or 1]
 
 
 def leaves(term: Term) -> Iterator[Term]:
@@ -99,3 +104,21 @@ def leaves(term: Term) -> Iterator[Term]:
             yield from leaves(operand)
     else:
         yield term
+
+
+def evaluate(term: Term, values: Callable[[Term], Tensor]) -> Tensor:
+    if not isinstance(term, Apply):
+        return values(term)
+    return term([evaluate(operand, values) for operand in term.operands])
+
+
+def check_size(pairs: int) -> None:
+    if pairs > MAX_MASK_PAIRS:
+        raise TraceError(
+            f"Its mask has no structure that lets it be counted quickly, and over {MAX_MASK_PAIRS:,} pairs would have "
+            "to be looked at one by one. Trace a shorter sequence."
+        )
+
+
+def is_open_at(values: Tensor, threshold: float) -> Tensor:
+    return values if values.dtype == torch.bool else ~(values.float() <= threshold)
