@@ -54,7 +54,7 @@ def test_the_cache_is_what_a_real_one_holds(family, context):
 def test_a_shortened_prompt_changes_nothing(family, monkeypatch):
     config = small_config(family, **FAMILIES[family])
     quick = tracer.trace(config, 90, mode="decode")
-    monkeypatch.setattr("tracer.capture.caches.may_be_recurrent", lambda _: False)
+    monkeypatch.setattr("tracer.capture.prefill._may_be_recurrent", lambda _: False)
     whole = tracer.trace(config, 90, mode="decode")
     assert (quick.total, quick.min_bytes, quick.memory.kv_cache) == (
         whole.total,
@@ -83,6 +83,7 @@ def test_the_encoder_runs_with_the_prompt_and_its_keys_are_cached():
     assert (t.kv_bytes_per_token, t.memory.kv_cache) == (per_token, per_token * (20 + 1500))
     assert t.by("kind")["attention"].matmul_flops == 4 * 4 * 384 * (20 + 1500)
     assert "model.encoder" in t.never_ran
+    assert tracer.trace("t5-small", 20).kv_bytes_per_token == 6 * 2 * 512 * 2
 
 
 def heads(x):

@@ -55,6 +55,16 @@ def test_the_step_has_its_real_effects_and_no_others():
     assert pickle.dumps(model.lm_head)
 
 
+def test_copying_and_tracing_inside_the_block():
+    layer, other, x = nn.Linear(4, 6), nn.Linear(4, 5), torch.ones(3, 4)
+    with tracer.record(layer) as t:
+        expected, average = layer(x), copy.deepcopy(layer)
+        inner = tracer.trace(other, inputs=x)
+    assert (t.matmul_flops, inner.matmul_flops) == (2 * 3 * 24, 2 * 3 * 20)
+    assert torch.equal(average(x), expected)
+    assert pickle.loads(pickle.dumps(t)).by("op") == t.by("op")
+
+
 def test_several_models():
     student, teacher, x = nn.Linear(4, 6, bias=False), nn.Linear(4, 6, bias=False), torch.ones(3, 4)
     with tracer.record({"student": student, "teacher": teacher}) as t:

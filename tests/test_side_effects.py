@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import tracer
@@ -128,7 +129,10 @@ def test_threads_may_trace_one_model():
     assert results == {rows: 2 * 2 * rows * 4 * 6 for rows in range(1, 7)}
 
 
-@pytest.mark.parametrize("outer", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "outer",
+    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), FakeTensorMode, lambda: torch.device("meta")],
+)
 def test_the_callers_modes_do_not_leak_in(outer):
     model = nn.Linear(4, 6, bias=False)
     with outer():

@@ -15,7 +15,7 @@ from tracer.report.breakdown import Breakdown, checked_path, flops_per_token, op
 from tracer.report.display import Block, Document, Paragraph, Printable, Table, Title
 from tracer.report.files import check_destination, format_of, write_atomically
 from tracer.report.memory import MemoryReport
-from tracer.report.storage import to_document, to_json
+from tracer.report.storage import from_document, to_document, to_json
 from tracer.report.summary import summary
 
 if TYPE_CHECKING:
@@ -164,6 +164,10 @@ class Trace(Printable):
         """The document that `save` writes as JSON."""
         return to_document(self.ledger)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles as it saves, without its graph, so that worker processes can return it."""
+        return _from_document, (self.to_dict(),)
+
     def to_page(
         self, device: "str | Device | None" = None, devices: int | None = None, tuned: bool = False, **questions: float
     ) -> str:
@@ -203,3 +207,7 @@ class Trace(Printable):
 
     def blocks(self) -> Sequence[Block]:
         return [Paragraph("A trace that is still being recorded.")] if self._ledger is None else summary(self._ledger)
+
+
+def _from_document(document: dict[str, Any]) -> Trace:
+    return Trace(from_document(document, Path(document["name"])))

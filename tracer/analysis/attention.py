@@ -33,8 +33,10 @@ class AttentionFinder:
         self._by_storage: dict[tuple[Storage, int, Region], tuple[int, bool]] = {}
         for op in index.forward(lambda call: call.op in FUSED_ATTENTION):
             self._fused(op)
-        for op in index.forward(lambda call: call.name in _SOFTMAX and call.out.shape and call.out.numel):
-            self._written_out(op)
+        softmaxes = index.forward(lambda call: call.name in _SOFTMAX and call.out.shape and call.out.numel)
+        if softmaxes and not all(any(map(self._is_weight, op.inputs)) for op in index.forward(operands)):
+            for op in softmaxes:
+                self._written_out(op)
 
     def _fused(self, op: Op) -> None:
         self.keys_and_values += [(op, value) for value in op.inputs[1:3]]

@@ -1,6 +1,5 @@
 """What a step keeps for the next token, and the products that it wastes on tokens already seen."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -34,7 +33,7 @@ def find_cache(index: Index, attended: list[tuple[Op, Value]], setup: Setup) -> 
     read = {storage for op, value in attended for storage in _behind(value, op)}
     before, after = (run.cache_before, run.cache_after) if run.cache_after else _own_cache(index, read, setup.mode)
     appends: dict[Op, int] = {}
-    by_tokens: Counter[int] = Counter()  # bytes added, by the number of tokens that they are for
+    per_token, of_encoder = Fraction(0), {value.storage for value in run.encoder_cache}
     for storage in {value.storage for value in after}:
         writers = [op for op in (storage.op, *(storage.writes or ())) if op and op.index >= run.ops[0].index]
         added = {op: op.inputs[-1].spec for op in writers if _joins_tokens(op.call) or op.call.name in _PUTS}
@@ -43,9 +42,9 @@ def find_cache(index: Index, attended: list[tuple[Op, Value]], setup: Setup) -> 
             joins = op.call.name == "cat"
             if new.numel and (joins or not is_state):
                 appends[op] = new.numel * storage.spec.itemsize
-                by_tokens[setup.batch_size * new.shape[op.call["dim"]] if joins else setup.tokens] += appends[op]
-    own = [setup.tokens] if setup.tokens in by_tokens else by_tokens  # an encoder's tokens are not the sequence's
-    return Cache(_held(before), _held(after), appends, sum(by_tokens[tokens] // tokens for tokens in own))
+                tokens = setup.batch_size * new.shape[op.call["dim"]] if joins else setup.tokens
+                per_token += 0 if storage in of_encoder else Fraction(appends[op], tokens)
+    return Cache(_held(before), _held(after), appends, int(per_token))
 
 
 def _held(values: Iterable[Value]) -> dict[Storage, int]:

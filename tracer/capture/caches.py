@@ -1,9 +1,7 @@
-"""Finding what a model keeps from one token to the next, and filling it without going token by token."""
+"""Finding what a model keeps from one token to the next."""
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
 from traceback import walk_tb
 from typing import Any
 
@@ -12,7 +10,6 @@ from torch import Tensor, nn
 from tracer.errors import TraceError
 
 _NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")  # transformers' own
-SHORT_PROMPT = 8
 
 
 def held_tensors(held: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -39,6 +36,11 @@ def cache_tensors(output: Any) -> list[Tensor]:
     """Counters and lengths are bookkeeping, not contents."""
     found = returned_cache(output)
     return [tensor for tensor in held_tensors(found and found[1]) if tensor.dim() > 1 and tensor.numel()]
+
+
+def encoder_cache_tensors(output: Any) -> list[Tensor]:
+    found = returned_cache(output)
+    return list(held_tensors(getattr(found and found[1], "cross_attention_cache", None)))
 
 
 def failed_in_cache(error: TraceError) -> bool:
@@ -112,36 +114,3 @@ def recurrent_states(output: Any) -> list[Tensor]:
         return list(held_tensors(cache))
     names = ("conv_states", "recurrent_states")
     return list(held_tensors([getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in names]))
-
-
-def may_be_recurrent(module: nn.Module) -> bool:
-    """A hint that saves plain attention models a trial run. No figure depends on it."""
-    return "state" in parameters_of(module) or any(isinstance(each, nn.Conv1d) for each in module.modules())
-
-
-def first_tokens(held: Any, length: int) -> Any:
-    is_sequence = isinstance(held, Tensor) and held.dim() > 1 and held.shape[1] == length
-    return held[:, :SHORT_PROMPT] if is_sequence else held
-
-
-@contextmanager
-def shortened(mixers: list[nn.Module], length: int) -> Iterator[None]:
-    """Inside, these borrowed modules see the start of a prompt alone: the state that they leave has the same shape."""
-    forwards = [mixer.forward for mixer in mixers]
-    for mixer, forward in zip(mixers, forwards, strict=True):
-        vars(mixer)["forward"] = partial(_on_first_tokens, forward, length)
-    try:
-        yield
-    finally:
-        for mixer, forward in zip(mixers, forwards, strict=True):
-            vars(mixer)["forward"] = forward
-
-
-def _on_first_tokens(forward: Any, length: int, /, *args: Any, **kwargs: Any) -> Any:
-    output = forward(
-        *(first_tokens(held, length) for held in args),
-        **{name: first_tokens(held, length) for name, held in kwargs.items()},
-    )
-    first = output[0] if isinstance(output, tuple) else output
-    whole = first[:, :1].expand(-1, length, *first.shape[2:]).contiguous()
-    return (whole, *output[1:]) if isinstance(output, tuple) else whole

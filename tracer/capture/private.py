@@ -8,7 +8,7 @@ import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils import _foreach_utils
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -24,6 +24,7 @@ run_backward = torch.autograd.graph._engine_run_backward  # unlike Tensor.backwa
 safe_softmax = torch._safe_softmax  # gives zeros for a row that is masked throughout
 swap_contents = torch._C._swap_tensor_impl
 is_inside_vmap = torch._C._functorch.is_functorch_wrapped_tensor
+suspend_dispatch_modes = _disable_current_modes
 make_subclass = torch.Tensor._make_subclass
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch

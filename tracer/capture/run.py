@@ -36,6 +36,7 @@ class Run:
     outputs: list[Value] = field(default_factory=list)
     cache_before: list[Value] = field(default_factory=list)
     cache_after: list[Value] = field(default_factory=list)
+    encoder_cache: list[Value] = field(default_factory=list)  # the part that grows with the source, not the sequence
     gradients: set[Storage] = field(default_factory=set)
     optimizer_state: set[Storage] = field(default_factory=set)
     repeated: range = range(0)  # indices of the operators that stand for several micro-batches

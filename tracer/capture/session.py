@@ -48,11 +48,11 @@ def eagerly() -> Iterator[None]:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """No warnings, and no garbage collection: it would scan the growing graph and free tensors at odd times."""
+    """No warnings, none of the caller's modes, and no garbage collection, which would free tensors at odd times."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), private.suspend_dispatch_modes():
             yield
     finally:
         if collecting:

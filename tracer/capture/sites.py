@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
@@ -132,6 +134,11 @@ class Scoped:
             raise
         finally:
             locator.module = outer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A module that is copied during a run gets its plain method."""
+        method = self.__wrapped__
+        return deepcopy(getattr(method, "__wrapped__", method) if isinstance(method, partial) else method, memo)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

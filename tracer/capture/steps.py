@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,12 @@ from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_o
 from tracer.capture.declared import Declaration
 from tracer.capture.escapes import make_real
 from tracer.capture.layout import Parallel
+from tracer.capture.prefill import prefill
 from tracer.capture.recorder import KindOf, Recorder
 from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, UNWRITTEN, Leaf, Value
 from tracer.capture.run import Run
 from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
-from tracer.capture.structure import containers_of, find_layers, is_distributed, is_under
+from tracer.capture.structure import containers_of, find_layers, is_distributed
 
 _ADVICE = (
     "Check the inputs and the length. If they work in a real run, that line cannot run on the meta device: give its "
@@ -169,6 +170,7 @@ class Capture:
             output = self._model(*args, **kwargs)
         run.outputs = self._values(caches.held_tensors(output))
         run.cache_after = self._values(caches.cache_tensors(output))
+        run.encoder_cache = self._values(caches.encoder_cache_tensors(output))
         for value in run.outputs:
             if value.storage.origin & UNWRITTEN and value.storage.op and value not in run.cache_after:
                 raise recorder.refuse(refusals.unwritten(value))
@@ -180,7 +182,10 @@ class Capture:
             prompt, kwargs = caches.split_prompt(self._model, kwargs)
             name = caches.token_argument(kwargs)
             if prompt[name].numel():
-                kwargs = caches.continuation(self._model, *self._prefill(prompt, prompt[name].shape[1]), kwargs)
+                with self._autocast():
+                    filled = prefill(self._modules, run.layers, prompt, self._recorder.value_of)
+                kwargs = caches.continuation(self._model, *filled, kwargs)
+                del filled  # the prompt's logits are no part of the step
             kwargs[name] = kwargs[name].clone(memory_format=torch.contiguous_format)
             run.inputs = self._values([kwargs[name]])
             run.inputs[0].storage.leaf = Leaf("input", name)
@@ -188,35 +193,6 @@ class Capture:
         for value in run.cache_before:
             value.storage.origin |= INPUT
         self._forward(args, kwargs)
-
-    def _prefill(self, prompt: dict[str, Any], length: int) -> tuple[Any, Any]:
-        """The outputs of the model and its encoder. Mixers that would loop over the prompt see only its start."""
-        is_worth_it = length > 4 * caches.SHORT_PROMPT and caches.may_be_recurrent(self._model)
-        encoded = [None]
-        if encoder := caches.encoder_of(self._model):
-            encoder.register_forward_hook(lambda _, args, result: encoded.append(result))
-        if is_worth_it:  # if a mixer returns more than hidden states, shapes clash and the whole prompt has to run
-            with (
-                suppress(RuntimeError),
-                caches.shortened(self._recurrent_mixers(prompt, length), length),
-                self._autocast(),
-            ):
-                return self._model(**prompt), encoded[-1]
-        with self._autocast():
-            return self._model(**prompt), encoded[-1]
-
-    def _recurrent_mixers(self, prompt: dict[str, Any], length: int) -> list[nn.Module]:
-        """The modules that write a recurrent state and nothing that grows, found by running a few tokens."""
-        with self._autocast():
-            output = self._model(**{name: caches.first_tokens(held, length) for name, held in prompt.items()})
-        states = {value.storage for value in self._values(caches.recurrent_states(output))}
-        writers: dict[bool, set[str]] = {True: set(), False: set()}
-        for storage in (value.storage for value in self._values(caches.cache_tensors(output))):
-            writers[storage in states] |= {op.site.module for op in (storage.op, *(storage.writes or ())) if op}
-        inside_layers = [path for path in writers[True] if any(is_under(path, layer) for layer in self._run.layers)]
-        return [
-            self._modules[path] for path in inside_layers if not any(is_under(other, path) for other in writers[False])
-        ]
 
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         run, recorder, step = self._run, self._recorder, self._step
