@@ -15,10 +15,10 @@ from tracer.analysis.ledger import Setup
 from tracer.analysis.pricing import kind_of
 from tracer.analysis.step import PricedStep
 from tracer.capture.caches import failed_in_cache
+from tracer.capture.environment import undisturbed
 from tracer.capture.layout import Parallel
 from tracer.capture.recorder import Recorder
 from tracer.capture.run import Run
-from tracer.capture.session import undisturbed
 from tracer.capture.steps import Built, Capture, Step, build
 from tracer.capture.training import OptimizerChoice, optimizer_factory
 from tracer.costs.custom import CUSTOM_RULES

@@ -3,6 +3,7 @@
 from collections import Counter
 from fractions import Fraction
 from functools import cached_property
+from operator import attrgetter
 
 from tracer.analysis.attention import AttentionFinder
 from tracer.analysis.cache import Cache, find_cache, reprojections
@@ -48,11 +49,10 @@ class PricedStep:
 
     def rows(self) -> list[Row]:
         ops = self.run.ops
-        runs = list(zip([op.site.module for op in ops], self.kernels, strict=True))
-        counts = Counter(runs)
+        counts = Counter(zip(map(attrgetter("site.module"), ops), self.kernels, strict=True))
         if self.run.repeats > 1:
-            for op, key in zip(ops, runs, strict=True):
-                counts[key] += self.times(op) - 1
+            for op, kernel in zip(ops, self.kernels, strict=True):
+                counts[op.site.module, kernel] += self.times(op) - 1
         return [tuple.__new__(Row, (*key, calls)) for key, calls in counts.items()]  # Row(...) takes twice as long
 
     def _mark_waste(self) -> None:

@@ -14,13 +14,13 @@ from tracer.capture import caches, private, refusals, training
 from tracer.capture.alone import Alone
 from tracer.capture.borrow import Loan, add_scopes, kept_random_state, modules_of
 from tracer.capture.declared import Declaration
+from tracer.capture.environment import ONE_AT_A_TIME, explained, on_meta
 from tracer.capture.escapes import make_real
 from tracer.capture.layout import Parallel
 from tracer.capture.prefill import prefill
 from tracer.capture.recorder import KindOf, Recorder
 from tracer.capture.records import FORWARD, INPUT, OPTIMIZER, UNWRITTEN, Leaf, Value
 from tracer.capture.run import Run
-from tracer.capture.session import ONE_AT_A_TIME, explained, on_meta
 from tracer.capture.structure import containers_of, find_layers, is_distributed
 
 _ADVICE = (

@@ -12,13 +12,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tracer.capture import caches, private, training
 from tracer.capture.borrow import add_scopes, modules_of
 from tracer.capture.declared import Declaration, declared_kernels
+from tracer.capture.environment import ONE_AT_A_TIME, eagerly, on_meta
 from tracer.capture.layout import Parallel
 from tracer.capture.packages import flex_attention_seen
 from tracer.capture.real import Onlooker
 from tracer.capture.recorder import KindOf
 from tracer.capture.records import BACKWARD, FORWARD, OPTIMIZER, Leaf, Storage, Value
 from tracer.capture.run import Parameter, Run
-from tracer.capture.session import ONE_AT_A_TIME, eagerly, on_meta
 from tracer.capture.structure import containers_of, find_layers, is_distributed
 
 _SCOPES = ("forward", "_compiled_call_impl")
