@@ -10,11 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_module
 from transformers import AutoModelForCausalLM
 
 import tracer
 from tests.support import Function, meta, small_config
 from tracer import Parallel
+from tracer.capture.sharding.private import fake_world
 
 
 def collectives(t):
@@ -140,3 +143,34 @@ def test_a_real_run_of_two_processes(tmp_path):
         if layout == "zero2":  # when asked for, the whole weights count as held, as in the ZeRO paper
             found["asked"]["weights"] //= 2
         assert found == dict.fromkeys(["before", "after", "asked", "recorded"], real), layout
+
+
+def test_quantised_weights_are_not_gathered_at_full_width():
+    with pytest.raises(tracer.TraceError, match="quantised"):
+        tracer.trace(small_config("llama"), 4, dtype="int8", parallel=Parallel(fsdp=2))
+
+
+def test_a_mesh_axis_named_for_data_holds_replicas():
+    with fake_world(4):
+        mesh = init_device_mesh("cpu", (4,), mesh_dim_names=("dp",))
+        model = distribute_module(
+            nn.Linear(8, 8),
+            mesh,
+            input_fn=lambda _, inputs, mesh: DTensor.from_local(inputs[0], mesh, [Shard(0)]),
+            output_fn=lambda _, output, mesh: output.to_local(),
+        )
+        t = tracer.trace(model, inputs=torch.randn(2, 3, 8), mode="train")
+    assert t.on("h100").global_batch == 4 * 2
+
+
+def test_a_sharded_input_is_not_counted_whole():
+    with fake_world(4):
+        mesh = init_device_mesh("cpu", (4,))
+        model = distribute_module(nn.Linear(8, 8), mesh)
+        with pytest.raises(tracer.TraceError, match="sharded DTensor"):
+            tracer.trace(model, inputs=DTensor.from_local(torch.randn(2, 3, 8), mesh, [Shard(1)]))
+
+
+def test_a_comparison_names_the_layout():
+    traces = [tracer.trace(small_config("llama"), 4, parallel=layout) for layout in (None, Parallel(tp=2))]
+    assert "for one device of" in " ".join(str(tracer.compare(traces)).split())

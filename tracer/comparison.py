@@ -161,7 +161,9 @@ class Comparison(Tabular):
         """Assumptions and notes, each once, with the traces that it is about unless that is all of them."""
         owners: dict[tuple[str, str], list[str]] = {}
         for label, trace in self.traces.items():
-            for heading, sentences in (("Assumed", trace.assumptions), ("Note", trace.notes)):
+            parallel = trace.ledger.setup.parallel
+            layout = [f"Figures are for one device of {parallel}."] if parallel else []
+            for heading, sentences in (("Layout", layout), ("Assumed", trace.assumptions), ("Note", trace.notes)):
                 for sentence in sentences:
                     owners.setdefault((heading, sentence), []).append(label)
         return [

@@ -20,6 +20,7 @@ from tracer.progress import progress
 from tracer.report import units
 from tracer.report.breakdown import COST_FIELDS
 from tracer.report.display import Block, Column, Document, Facts, Printable, Table, Title
+from tracer.report.summary import remarks
 from tracer.result import Trace
 from tracer.sources.inputs import trained_length
 
@@ -71,6 +72,7 @@ class Scaling(Printable):
         """`retrace` traces the step at a length. `module` tells its trained length, and where to look for windows."""
         self._retrace = retrace
         self._setup: Setup
+        self._remarks: list[tuple[str, str]] = []
         self._lengths_taken: set[int] = set()
         self._sizes = set() if module is None else _sizes_in(module)
         self.trained_length = None if module is None else trained_length(module)
@@ -83,7 +85,7 @@ class Scaling(Printable):
     def _ledger_at(self, seq_len: int) -> Ledger:
         ledger = self._retrace(seq_len).ledger
         self._lengths_taken.add(ledger.setup.seq_len)
-        self._setup = ledger.setup
+        self._setup, self._remarks = ledger.setup, remarks(ledger)
         return ledger
 
     @property
@@ -226,7 +228,7 @@ class Scaling(Printable):
             facts.append(("Assumed", "with no formula, the lengths above come from bisection: the share moves one way"))
         blocks: list[Block] = [
             Title(f"{self._setup.name}: {self._setup.mode}, batch {self._setup.batch_size:,}, against length T"),
-            Facts(facts),
+            Facts(facts + self._remarks),
             table,
         ]
         for piece in self._pieces():
@@ -274,6 +276,7 @@ class Scaling(Printable):
             "checked_length": self.checked_length,
             "max_length": self.max_length,
             "trained_length": self.trained_length,
+            "remarks": [sentence for _, sentence in self._remarks],
             "lengths": rows,
         }
 

@@ -134,6 +134,11 @@ class Capture:
             return self._device.stand_in(tensor, leaf)
         if isinstance(tensor, CausalBias):  # a description of a mask, with no elements
             return tensor
+        if private.local(tensor).shape != tensor.shape:
+            raise recorder.refuse(
+                f"{leaf.name} is a sharded DTensor, and only weights may be in a trace. Pass this rank's part as a "
+                "plain tensor, or run the step under tracer.record."
+            )
         is_default = leaf.role == "input" and not step.inputs_given
         double, value = recorder.stand_in(tensor, leaf, step.dtype, contiguous=is_default)
         if leaf.role == "input":

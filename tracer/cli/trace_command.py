@@ -127,6 +127,9 @@ def _show(trace: "Trace", estimate: "EstimateReport | None", args: Namespace, ou
         return _breakdown(trace, estimate, "layer") if chosen is None else chosen
 
     output.show(Document(blocks), table=table, data=data)
+    if output.format == "csv":  # the file has no place for them
+        for sentence in trace.assumptions:
+            tell(f"assumed: {sentence}")
 
 
 def _chosen_table(trace: "Trace", estimate: "EstimateReport | None", args: Namespace) -> "Tabular | None":

@@ -122,7 +122,8 @@ class EstimateReport(Estimate, Printable):
 
     def _fit(self) -> str:
         used, largest = f"{units.size(self.bytes_per_device)} of {units.size(self.device.memory)}", self.largest_batch
-        batch = "" if not largest else f"; the largest batch that fits is about {largest:,}"
+        bound = "at least" if self.fits else "at most"
+        batch = "" if not largest else f"; the largest batch that fits is {bound} {largest:,}"
         return f"{'fits' if self.fits else 'does not fit'}: {used} on each device{batch}"
 
 

@@ -38,6 +38,13 @@ _NEVER_ZERO = re.compile(
     r"|(num|num_hidden|encoder|decoder|num_decoder)_layers|(num|num_key_value|\w+_attention)_heads"
     r"|num_(channels|mel_bins|labels|local_experts|experts_per_tok)"
 )
+_OTHER_NAMES = {  # what other codebases call these sizes
+    **dict.fromkeys(("n_layer", "n_layers", "num_layers"), "num_hidden_layers"),
+    **dict.fromkeys(("n_head", "n_heads", "num_heads"), "num_attention_heads"),
+    **dict.fromkeys(("n_kv_heads", "num_kv_heads"), "num_key_value_heads"),
+    **dict.fromkeys(("dim", "d_model", "n_embd"), "hidden_size"),
+    **dict.fromkeys(("d_ff", "ffn_dim"), "intermediate_size"),
+}
 _HEAD_WIDTH = re.compile(r"head_dim|head_size|dim_head|d_head|d_kv|kv_channels|attention_hidden_size")
 
 
@@ -99,7 +106,8 @@ def _is_synonym(stray: str, value: Any, key: str, default: Any) -> bool:
     """As hidden_dim is of hidden_size, when it disagrees with the default that would take its place."""
     disagrees = is_size(value) and (is_size(default) or key == "num_key_value_heads") and value != default
     is_qualified = key in stray  # text_hidden_size is the size of something else
-    return disagrees and not is_qualified and bool(_NEVER_ZERO.fullmatch(key)) and _alike(stray, key, 0.7)
+    is_alike = _OTHER_NAMES.get(stray) == key or _alike(stray, key, 0.7)
+    return disagrees and not is_qualified and bool(_NEVER_ZERO.fullmatch(key)) and is_alike
 
 
 def _alike(stray: str, key: str, least: float) -> bool:

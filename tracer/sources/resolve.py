@@ -158,7 +158,8 @@ def _from_config(config: Any, file_fields: Fields | None, name: str, code_at: st
     if file_fields is not None and (defaults := defaults_used(config, file_fields, model_class.__name__)):
         notes.append(f"Not in the config, so set by transformers: {', '.join(defaults)}.")
     if request.overrides:
-        notes.append(f"Overridden: {', '.join(f'{key}={value!s:.40}' for key, value in request.overrides.items())}.")
+        changes = (f"{key}={value!s:.200}" for key, value in request.overrides.items())
+        notes.append(f"Overridden: {', '.join(changes)}.")
     parts = config_parts(config).values()
     named_dtype = next((parse_dtype(part.dtype) for part in parts if part.dtype is not None), torch.bfloat16)
     named_methods = [method for part in parts if (method := vars(part).pop("quantization_config", None))]

@@ -1,5 +1,6 @@
 """What a rank does beyond the step of a lone device: it holds shards, and exchanges weights and gradients."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,8 @@ from tracer.capture.sharding import private
 from tracer.capture.sharding.tensor_parallel import split_layers
 from tracer.capture.structure import ancestors
 from tracer.errors import TraceError
+
+_DATA_AXIS = re.compile(r"(d?dp|data|batch)($|_)|replica")  # only its name tells that ranks see different batches
 
 
 @dataclass(kw_only=True)
@@ -85,6 +88,8 @@ class Rank(Alone):
             self._replicas = mesh.get_group("dp")
         if parallel.fsdp == 1 or (parallel.zero < 3 and not self.is_training):
             return
+        if self.stored_bytes and parallel.zero > 1:
+            raise TraceError("FSDP cannot gather quantised weights. Use tp, or trace with dtype='bfloat16'.")
         if parallel.zero == 1:
             self._owners = mesh.get_group("fsdp")
             return
@@ -113,6 +118,11 @@ class Rank(Alone):
             again |= unit.shards_again_after_forward
             for axis, group in unit.process_groups():
                 axes[group.group_name], sizes[axis] = axis, max(sizes[axis], group.size())
+        for mesh in meshes:
+            for dim, name in enumerate(mesh.mesh_dim_names or ()):
+                group = mesh.get_group(dim)
+                if _DATA_AXIS.match(name) and axes[group.group_name] != "fsdp":
+                    axes[group.group_name], sizes["dp"] = "dp", max(sizes["dp"], group.size())
         tp = max((mesh.size() for mesh in meshes), default=1) // prod(sizes.values())
         for wrapper in self.modules.values():
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
