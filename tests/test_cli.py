@@ -219,3 +219,9 @@ def test_ctrl_c_ends_quietly_and_writes_nothing(run, tmp_path):
     (tmp_path / "stopped.py").write_text("import signal\ndef make():\n    signal.raise_signal(signal.SIGINT)\n")
     assert run("stopped.py:make --seq-len 4 --output out.json", status=130) == ("", "")
     assert not (tmp_path / "out.json").exists()
+
+
+def test_text_is_not_written_under_the_name_of_a_picture(tmp_path, capsys):
+    assert main(["gpt2", "--seq-len", "8", "--output", str(tmp_path / "report.png")])
+    assert "no .png files" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

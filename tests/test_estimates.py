@@ -223,3 +223,11 @@ def test_bad_arguments(call, message):
 def test_the_example_logs_mfu(capsys):
     runpy.run_module("examples.log_mfu")
     assert capsys.readouterr().out.count("MFU ") >= 5
+
+
+@pytest.mark.parametrize(("dtype", "is_reachable"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_a_budget_says_when_its_mfu_is_out_of_reach(dtype, is_reachable):
+    # An H100 does 67 TFLOP/s in float32, 7% of its 16-bit peak.
+    model = nn.Linear(4096, 4096, dtype=dtype, device="meta")
+    t = tracer.trace(model, inputs=torch.empty(1, 4096, 4096, dtype=dtype, device="meta"), mode="train")
+    assert ("Unreachable" not in str(t.on("h100").document(tokens=1e9, mfu=0.4))) == is_reachable

@@ -12,6 +12,8 @@ from tracer.report.files import FORMAT_OF_SUFFIX, check_destination, write_atomi
 if TYPE_CHECKING:
     from tracer.report.display import Printable, Tabular
 
+_NOT_TEXT = (".pdf", ".png", ".jpg", ".svg", ".xlsx", ".docx", ".parquet")
+
 
 def add_output_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
@@ -29,6 +31,8 @@ class Output:
         self.format: str = args.format or FORMAT_OF_SUFFIX.get(self.path.suffix.lower() if self.path else "", "table")
         if self.path is not None:
             check_destination(self.path)
+            if args.format is None and self.path.suffix.lower() in _NOT_TEXT:
+                raise TraceError(f"tracer writes no {self.path.suffix} files. Use {', '.join(FORMAT_OF_SUFFIX)}.")
             for model in models:
                 _refuse_to_overwrite(self.path, model)
 

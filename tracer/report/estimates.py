@@ -44,6 +44,8 @@ class EstimateReport(Estimate, Printable):
         if budget := self._budget(tokens, mfu, step_seconds):
             speed = "given" if mfu else "measured" if step_seconds else "tuned" if self.tuned else "eager"
             facts.append(("Training", _budget_in_words(budget, speed)))
+            if mfu and self.compute_seconds and mfu > (most := self.mfu(self.compute_seconds)):
+                facts.append(("Unreachable", f"this step's arithmetic, in its dtypes, allows {most:.1%} MFU at most"))
         return facts + [("Assumed", sentence) for sentence in self.assumptions]
 
     def table(self, key: str = "layer") -> Table:
