@@ -106,8 +106,9 @@ def _is_synonym(stray: str, value: Any, key: str, default: Any) -> bool:
     """As hidden_dim is of hidden_size, when it disagrees with the default that would take its place."""
     disagrees = is_size(value) and (is_size(default) or key == "num_key_value_heads") and value != default
     is_qualified = key in stray  # text_hidden_size is the size of something else
-    is_alike = _OTHER_NAMES.get(stray) == key or _alike(stray, key, 0.7)
-    return disagrees and not is_qualified and bool(_NEVER_ZERO.fullmatch(key)) and is_alike
+    if not disagrees or is_qualified or not _NEVER_ZERO.fullmatch(key):
+        return False
+    return _OTHER_NAMES.get(stray) == key or _alike(stray, key, 0.7)
 
 
 def _alike(stray: str, key: str, least: float) -> bool:

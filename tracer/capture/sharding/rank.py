@@ -88,11 +88,11 @@ class Rank(Alone):
             self._replicas = mesh.get_group("dp")
         if parallel.fsdp == 1 or (parallel.zero < 3 and not self.is_training):
             return
-        if self.stored_bytes and parallel.zero > 1:
-            raise TraceError("FSDP cannot gather quantised weights. Use tp, or trace with dtype='bfloat16'.")
         if parallel.zero == 1:
             self._owners = mesh.get_group("fsdp")
             return
+        if self.stored_bytes:
+            raise TraceError("FSDP cannot gather quantised weights. Use tp, or trace with dtype='bfloat16'.")
         blocks = [self.modules[path] for path in self.run.layers]
         blocks = [part for block in blocks for part in (block if isinstance(block, nn.ModuleList) else [block])]
         stored = next((weight.dtype for weight in self.model.parameters() if weight.requires_grad), None)
