@@ -1,5 +1,7 @@
 """Traces against CUDA's own kernels. Skipped without a GPU."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,7 @@ MODELS = {
 def test_a_real_step_records_the_products_of_its_trace(name):
     model = MODELS[name]().cuda().half()
     x = torch.randn(2, 128, 256, device="cuda", dtype=torch.half, requires_grad=True)
+    gc.collect()  # what earlier tests left
     allocated = torch.cuda.memory_allocated()
     t = tracer.trace(model, inputs=x, mode="train", optimizer=None)
     assert torch.cuda.memory_allocated() == allocated

@@ -13,6 +13,8 @@ from tests.support import Function, meta, trace_function
 
 attend = F.scaled_dot_product_attention
 FROM_2_14 = torch.__version__ >= "2.14"
+# On an H100, a real call moves cuDNN to the front for the rest of the process.
+USUAL_ORDER = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
 HALF = {"dtype": torch.float16}
 
 
@@ -53,7 +55,8 @@ def test_attention_is_fused_where_cuda_has_a_kernel(query, key, dtype, masked, f
         return attend(self.q + x, self.k + x, self.k - x, mask, is_causal=not masked, enable_gqa=len(query) > 2)
 
     q, k = (nn.Parameter(meta(*shape, dtype=dtype)) for shape in (query, key))
-    t = tracer.trace(Function(forward, q=q, k=k), inputs=meta(1, dtype=dtype), mode=mode)
+    with sdpa_kernel(USUAL_ORDER, set_priority=True):
+        t = tracer.trace(Function(forward, q=q, k=k), inputs=meta(1, dtype=dtype), mode=mode)
     assert is_fused(t) == fused
     assert t.matmul_flops == t.by("kind")["attention"].matmul_flops == passes * 4 * q.numel() // 6 * (6 * 7 // 2)
 

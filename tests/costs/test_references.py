@@ -254,6 +254,18 @@ def test_the_error_names_a_kernel_that_is_defined_in_a_function():
         trace_function(lambda x: local_kernel(x) + 1, meta(3))
 
 
+def test_the_error_looks_past_a_generated_launcher():
+    generated = {}  # as Triton makes one for each kernel, where there is a GPU
+    exec("def dynamic_func(pointer): return pointer.data_ptr()", generated)
+
+    def launch_generated(x):
+        generated["dynamic_func"](x)
+        return x
+
+    with pytest.raises(tracer.TraceError, match=r"test_references\.py:\d+(?s:.*)register_cost\(launch_generated, like="):
+        trace_function(launch_generated, meta(3))
+
+
 def test_the_error_names_the_function_that_launches_a_triton_kernel():
     triton = pytest.importorskip("triton")
 

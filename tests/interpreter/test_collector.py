@@ -1,6 +1,5 @@
 """A trace leaves the garbage collector little to do, and keeps it from nothing."""
 
-import gc
 import subprocess
 import sys
 import weakref
@@ -34,7 +33,6 @@ def churn(prelude="", link=""):
     return int(collections), int(objects), is_frozen == "True"
 
 
-@pytest.mark.skipif(gc.get_freeze_count() > 0, reason="this Python freezes objects of its own")
 def test_graphs_that_are_freed_bring_on_no_full_collection():
     assert churn()[0] == 0
 

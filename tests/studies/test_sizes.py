@@ -37,7 +37,7 @@ def test_frames_vary_at_a_fixed_resolution():
 def test_a_size_that_fails_keeps_its_row_and_gives_the_reason():
     s = tracer.scaling(nn.Conv2d(3, 5, 7), over="resolution", resolution=8)
     assert [row["flops"] is None for row in s.table().rows()] == [True, False, False, False]
-    assert "Kernel size" in " ".join(str(s).split())
+    assert "input size per channel" in " ".join(str(s).split())
     with pytest.raises(tracer.TraceError):
         s.at(4)
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 _COLLECT_AFTER_OBJECTS = 1_000_000
 _MEASURE_AFTER_OBJECTS = 250_000  # measuring the heap takes milliseconds
 _GROWTH = 1.25
+_MOST_IMMORTALS = 1_000  # Python 3.12 freezes a few hundred; a program that freezes has several thousand at least
 
 
 class _OldGeneration:
@@ -22,7 +23,7 @@ class _OldGeneration:
         self._has_frozen = False  # counting frozen objects walks them all
 
     def take_survivors(self) -> None:
-        self._has_frozen = self._has_frozen or gc.get_freeze_count() > 0
+        self._has_frozen = self._has_frozen or gc.get_freeze_count() > _MOST_IMMORTALS
         if self._has_frozen:  # what the program has frozen must stay so
             gc.collect(1)
             return

@@ -192,7 +192,8 @@ class MetaFunctionMode(TorchFunctionMode):
         recorder = self._recorder
         storage = recorder.value_of(tensor).storage
         if storage.leaf is None or storage.leaf.role != "parameter":
-            raise recorder.refuse(refusals.raw_kernel(f"{recorder.locator.here()} takes the address of a tensor"))
+            finding = f"{recorder.locator.refused_site()} takes the address of a tensor"
+            raise recorder.refuse(refusals.raw_kernel(finding))
         return 0  # weights' addresses are compared to find ties and check alignment
 
     def _set_data(self, func: Any, tensor: Tensor, data: Tensor) -> None:

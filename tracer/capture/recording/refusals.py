@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.autograd.function import FunctionCtx
 
-from tracer.capture.recording.sites import Scoped
+from tracer.capture.recording.sites import Scoped, is_generated
 from tracer.graph.calls import Call
 from tracer.graph.nodes import Site, Value
 
@@ -52,7 +52,7 @@ def _launchers(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, b
         if code is Scoped.__call__.__code__:
             return
         is_machinery = str(frame.f_globals.get("__name__")).partition(".")[0] in _LAUNCH_MACHINERY
-        if is_machinery or not any(isinstance(each, torch.Tensor) for each in _held(frame)):
+        if is_machinery or is_generated(frame) or not any(isinstance(each, torch.Tensor) for each in _held(frame)):
             continue
         name = _launcher(code.co_filename, line, or_caller=False) or _local_launcher(code.co_filename, line)
         if name:

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from threading import get_ident
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
 from typing import Any
 
@@ -173,6 +174,11 @@ class Locator:
         site = _new_site((self.module, phase or self.phase, code.co_filename, known[0]))
         return self._sites.setdefault(site, site)
 
+    def refused_site(self) -> Site:
+        """As `failing_site`, for an error that is about to be raised."""
+        in_run = takewhile(lambda each: each[0] is not self.boundary, walk_stack(sys._getframe()))
+        return Site(self.module, self.phase, *_line_to_blame(reversed(list(in_run))))
+
     def _storing_site(self, node: Any) -> Site:
         """For a gradient that is being stored on its parameter."""
         return Site(self.owner_of(node.variable) if hasattr(node, "variable") else "", BACKWARD, "autograd", 0)
@@ -220,11 +226,19 @@ class Scoped:
 
 def failing_site(error: BaseException) -> Site:
     """The innermost module, and line of the model's own code, that an exception passed through."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    return Site(vars(error).get(_FAILED_IN, ""), FORWARD, *_line_to_blame(walk_tb(error.__traceback__)))
+
+
+def _line_to_blame(outermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
+    lines = [(frame.f_code.co_filename, line) for frame, line in outermost_first if not is_generated(frame)]
     own = [each for each in lines if not _is_library[each[0]] and not is_standard_library(each[0])]
     users = [each for each in own if "-packages" not in each[0]]  # rather than those of an installed library
-    file, line = (users or own or [each for each in lines if each[0].startswith(_TORCH)] or lines)[-1]
-    return Site(vars(error).get(_FAILED_IN, ""), FORWARD, file, line)
+    return (users or own or [each for each in lines if each[0].startswith(_TORCH)] or lines)[-1]
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Whether its code is a string that was run outside any module, as Triton's binder of a kernel's arguments is."""
+    return frame.f_code.co_filename == "<string>" and "__name__" not in frame.f_globals
 
 
 def own_fault(error: BaseException) -> str | None:
