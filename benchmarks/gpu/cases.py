@@ -70,6 +70,7 @@ ONE_DEVICE = [
     Case("gemma-2-9b", 2048, 2, layers=4),
     Case("qwen3-30b-a3b", 4096, 2, layers=4),
     Case("llama-3.3-70b", 4096, 2, layers=3),
+    Case("llama-3.1-8b", 32768, 1, layers=4, changes={"recompute": True}),
     Case("bert-base", 512, 64),
     Case("t5-small", 512, 32),
     Case("vit-base", None, 256),

@@ -1,6 +1,6 @@
 """Runs real steps on this machine's GPU, and appends what each took to a file of JSON lines.
 
-    python -m benchmarks.gpu.measure FILE [--only TEXT ...] [--profiles FOLDER]
+    python -m benchmarks.gpu.measure FILE [--only TEXT ...] [--profiles FOLDER] [--headroom]
 
 `python -m benchmarks.gpu.compare FILE` sets them beside their traces, and needs no GPU.
 """
@@ -70,7 +70,7 @@ def runs_within(case: Case, nbytes: float) -> bool:
     return True
 
 
-def measure(case: Case, output: Path, profiles: Path | None) -> None:
+def measure(case: Case, output: Path, profiles: Path | None, finds_headroom: bool) -> None:
     started = time.perf_counter()
     with quiet():
         model, step = real_step(case)
@@ -85,7 +85,7 @@ def measure(case: Case, output: Path, profiles: Path | None) -> None:
         del model, step
         gc.collect()
         found["workspaces"] = torch.cuda.memory_allocated()  # of cuBLAS: they outlive the model
-        if found["allocated"] > LARGE_BYTES and not case.compiled:
+        if finds_headroom and found["allocated"] > LARGE_BYTES:
             sufficient = (each for each in HEADROOMS if runs_within(case, found["allocated"] * (1 + each)))
             found["headroom"] = next(sufficient, None)
     with output.open("a", encoding="utf-8") as file:
@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help=f"parts of names, or of {', '.join(GROUPS)}")
     parser.add_argument("--profiles", type=Path, help="a folder for a profile of each step")
+    parser.add_argument("--headroom", action="store_true", help="find the least memory in which each large step runs")
     args = parser.parse_args()
     # Each case has an allocator and a process group to itself. Imports are shared, and must leave CUDA alone.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -106,7 +107,7 @@ def main() -> None:
     for group, cases in GROUPS.items():
         for case in cases:
             if any(text in f"{group} {case.name}" for text in args.only):
-                process = processes.Process(target=measure, args=(case, args.output, args.profiles))
+                process = processes.Process(target=measure, args=(case, args.output, args.profiles, args.headroom))
                 process.start()
                 process.join(FAILED_SECONDS)
                 process.kill()

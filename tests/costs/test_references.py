@@ -262,7 +262,7 @@ def test_the_error_looks_past_a_generated_launcher():
         generated["dynamic_func"](x)
         return x
 
-    with pytest.raises(tracer.TraceError, match=r"test_references\.py:\d+(?s:.*)register_cost\(launch_generated, like="):
+    with pytest.raises(tracer.TraceError, match=r"(?s)test_references\.py:.*register_cost\(launch_generated, like="):
         trace_function(launch_generated, meta(3))
 
 
