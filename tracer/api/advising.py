@@ -47,14 +47,20 @@ def _searched(origin: Origin, now: Estimate, find: Callable[[Search], list[Chang
         def timed(ledger: Ledger, changes: Changes) -> Estimate:
             return Estimate(ledger, now.device, None if "parallel" in changes else ideal_split, now.tuned)
 
-        def confirm(changes: Changes) -> Estimate | None:
-            sketcher, optimizer = sketcher_for(changes), changes.get("optimizer", origin.options["optimizer"])
-            is_sure = sketcher.is_sure(changes.get("parallel"), optimizer, now.tuned)
-            return None if is_sure else timed(sketcher.step(**changes), changes)
+        def margin(changes: Changes) -> float:
+            optimizer = changes.get("optimizer", origin.options["optimizer"])
+            return sketcher_for(changes).margin(changes.get("parallel"), optimizer, now.tuned)
 
         couples_samples = origin.options["inputs"] is None and _couples_samples(now.ledger.eager, sketched)
         step = Step(ledger=now.ledger, options=origin.options, device=now.device, couples_samples=couples_samples)
-        return find(Search(step, now, lambda changes: timed(sketched(changes), changes), confirm))
+        search = Search(
+            step,
+            now,
+            sketch=lambda changes: timed(sketched(changes), changes),
+            margin=margin,
+            confirm=lambda changes: timed(sketcher_for(changes).step(**changes), changes),
+        )
+        return find(search)
 
 
 def _sketchers(origin: Origin, ledger: Ledger) -> Callable[[Changes], Sketcher]:

@@ -94,6 +94,12 @@ def test_figures_are_those_of_direct_traces(family, options, axis):
     assert set(tracer.trace(config, length, mode="train", **options).assumptions) <= set(found.assumptions)
 
 
+def test_rows_of_a_tuned_encoder_decoder_are_those_of_direct_traces():
+    config, job = small_config("t5", num_decoder_layers=8), {"global_batch": 1, "devices": 1}
+    found = tracer.plan(config, 512, device="h100", tuned=True, top=1, recompute=True, **job)
+    assert_true_to_traces(found, config, 512)
+
+
 def test_few_layouts_of_a_huge_cluster_are_traced():
     found = tracer.plan(Stack(), global_batch=2**18, device="h100", devices=2**16, inputs=sequences, top=1)
     assert found.traced < 40 < found.ranked / 10

@@ -20,10 +20,9 @@ from tracer.report.text.flags import changed_flags
 from tracer.studies.advice.layouts import faster_layouts, larger_layouts, leaner_layouts
 from tracer.studies.advice.levers import LAYOUT, MICRO_BATCH, Setting, Step, faster_settings, leaner_settings
 from tracer.studies.advice.result import Change, named_remedies
-from tracer.studies.sketching.sketcher import UNSURE_MARGIN
 
 Estimator = Callable[[Mapping[str, Any]], Estimate]  # of the step with some keywords changed
-Confirmer = Callable[[Mapping[str, Any]], Estimate | None]  # the same from a full trace; None if that is needless
+Margin = Callable[[Mapping[str, Any]], float]  # the share by which such a step's sketch may be off
 Levers = dict[str, list[Setting]]  # the settings of each, the leanest last
 Chosen = dict[str, Setting]  # by lever
 
@@ -32,8 +31,9 @@ MOST_DOUBLINGS = 3  # of the devices, beyond the least that the bytes need
 
 
 class Search:
-    def __init__(self, step: Step, now: Estimate, sketch: Estimator, confirm: Confirmer) -> None:
-        self._step, self._now, self._sketch, self._confirm = step, now, sketch, confirm
+    def __init__(self, step: Step, now: Estimate, *, sketch: Estimator, margin: Margin, confirm: Estimator) -> None:
+        self._step, self._now = step, now
+        self._sketch, self._margin, self._confirm = sketch, margin, confirm
         self._tried: dict[frozenset[Setting], Change | None] = {}
         self._checked: set[frozenset[Setting]] = set()
         # `devices=` shares a step out ideally, and a model that is sharded already has its layout.
@@ -60,15 +60,15 @@ class Search:
 
     def _is_open(self, key: frozenset[Setting], change: Change, found: list[Change]) -> bool:
         """Whether it is shown, or is passed over for a few bytes that only a sketch says it lacks."""
-        nearly_fits = not change.fits and change.bytes_per_device < self._now.device.memory * (1 + UNSURE_MARGIN)
-        return key not in self._checked and (nearly_fits or change in found)
+        margin = self._margin(change.options)
+        nearly_fits = not change.fits and change.bytes_per_device < self._now.device.memory * (1 + margin)
+        return margin > 0 and key not in self._checked and (nearly_fits or change in found)
 
     def _traced_in_full(self, change: Change) -> Change | None:
         try:
-            then = self._confirm(change.options)
+            return replace(change, **self._figures(self._confirm(change.options)))
         except TraceError:
             return None
-        return replace(change, **self._figures(then)) if then else change
 
     def _all_changes(self) -> list[Change]:
         step, now = self._step, self._now

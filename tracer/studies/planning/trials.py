@@ -16,8 +16,7 @@ from tracer.studies.planning.loads import PROFILED_CP
 from tracer.studies.planning.profiles import Profile
 from tracer.studies.planning.result import Layout
 from tracer.studies.planning.space import Choice, Sharing, Space, Split
-from tracer.studies.sketching.sketcher import UNSURE_MARGIN, Sketcher
-from tracer.studies.sketching.twins import stack_of
+from tracer.studies.sketching.sketcher import Sketcher
 
 FIXED_EFFORT = 1000  # a trace takes as long as so many operators more than it has
 MARGIN = 0.01  # a sketch this near to the device's memory may be on the wrong side of it
@@ -99,10 +98,8 @@ class Trials:
         nbytes, memory = sketch.bytes_per_device, self.device.memory
         if self._is_short and isclose(nbytes, memory, rel_tol=MARGIN):
             return True
-        if self._tuned and len(set(map(stack_of, self.twins.running.copies))) > 1:
-            return nbytes <= self.room  # sketches of a tuned encoder-decoder have been 20% low
-        is_sure = self._sketcher.is_sure(sketch.ledger.setup.parallel, self._optimizer, self._tuned)
-        return not is_sure and memory * (1 - UNSURE_MARGIN) < nbytes <= self.room
+        margin = self._sketcher.margin(sketch.ledger.setup.parallel, self._optimizer, self._tuned)
+        return memory * (1 - margin) < nbytes <= self.room
 
     @property
     def room(self) -> float:

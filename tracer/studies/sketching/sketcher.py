@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import isclose
+from math import inf, isclose
 from typing import Any
 
 from torch import nn
@@ -21,10 +21,10 @@ from tracer.studies.sketching.memory import deepened_memory
 from tracer.studies.sketching.owners import Owners
 from tracer.studies.sketching.pipelines import miniature_layout, whole_pipeline
 from tracer.studies.sketching.totals import parameter_counts, repeated_work
-from tracer.studies.sketching.twins import Twins, find_twins, without
+from tracer.studies.sketching.twins import Twins, find_twins, stack_of, without
 
 TOLERANCE = 0.003  # within which the sketch of a step that is known must move the same bytes
-UNSURE_MARGIN = 0.05  # by which the peak of a sketch that is not sure may be off
+_UNSURE_MARGIN = 0.05
 _UNIFORM_OPTIMIZERS = ("adamw", "adam", "sgd", "none")
 
 
@@ -53,7 +53,7 @@ class Sketcher:
         return replace(sketcher, twins=Twins({layer: layer for layer in whole.layers}))
 
     def ledger(self, **changes: Any) -> Ledger:
-        """What `step(**changes)` would give: within 1% if `is_sure`, and most often otherwise."""
+        """What `step(**changes)` would give: within 1%, or else within its `margin`."""
         parallel = changes.get("parallel", self.whole.setup.parallel)
         if parallel and parallel.pp > 1:
             sketch = self._of_pipeline(parallel, changes)
@@ -63,18 +63,21 @@ class Sketcher:
             sketch = None
         return sketch or self.step(**changes)
 
-    def is_sure(self, parallel: Parallel | None, optimizer: object, tuned: bool) -> bool:
-        """Whether the step with these options is a plain sum over layers.
+    def margin(self, parallel: Parallel | None, optimizer: object, tuned: bool) -> float:
+        """The share by which a sketch with these options may be off; 0 if the step is a plain sum over layers.
 
         What a compiler keeps depends on the depth. With unlike layers or interleaved stages, the peak and the waits for
         the host depend on their order. Some optimizers treat weights apart, by their shapes.
         """
         setup, parallel = self.whole.setup, parallel or self.whole.setup.parallel or Parallel()
         if not self.twins.copies and parallel.pp == 1:
-            return True  # it is traced in full
-        if tuned or len(self.twins.running.copies) > 1 or parallel.virtual_stages > 1:
-            return False
-        return setup.mode != "train" or str(optimizer).lower() in _UNIFORM_OPTIMIZERS
+            return 0  # it is traced in full
+        repeated = self.twins.running.copies
+        if tuned and len(set(map(stack_of, self.twins.running.of))) > 1:
+            return inf  # sketches of a tuned encoder-decoder have been 20% low
+        has_uniform_update = setup.mode != "train" or str(optimizer).lower() in _UNIFORM_OPTIMIZERS
+        is_plain_sum = not tuned and len(repeated) <= 1 and parallel.virtual_stages == 1 and has_uniform_update
+        return 0 if is_plain_sum else _UNSURE_MARGIN
 
     def shallow(self, **changes: Any) -> Ledger:
         with without(self.module, self.twins.left_out):
