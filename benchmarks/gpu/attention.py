@@ -67,7 +67,8 @@ def main() -> None:
             shape["kv_heads"] = heads
             masking = {"attn_mask": torch.ones(1, 1, length, length, dtype=torch.bool, device="cuda").tril()}
         with BACKENDS[backend]():
-            rows.append({"backend": backend, "mask": mask} | shape | measure(**shape, **masking))
+            setting = {"device": torch.cuda.get_device_name(), "backend": backend, "mask": mask}
+            rows.append(setting | shape | measure(**shape, **masking))
         Path(sys.argv[1]).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
