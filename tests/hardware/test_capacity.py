@@ -150,3 +150,13 @@ def test_two_batches_give_the_peak_at_any_other(lives, traced, wanted):
 
     peak = max(sum(each.nbytes for each in at(wanted) if each.born <= time < each.freed) for time in range(10))
     assert fit_growth(traced, at(traced), at(traced + 1)).peak(wanted) == peak
+
+
+@pytest.mark.parametrize(("filled", "is_tight"), [(0.85, False), (0.9, True), (0.99, True), (1.01, False)])
+def test_a_training_step_that_nearly_fills_the_card_is_called_tight(filled, is_tight):
+    def printed(mode):
+        t = tracer.trace(nn.Linear(4096, 4096, device="meta"), inputs=meta(1, 4096), mode=mode)
+        return str(t.on(tracer.Device.like("h100", memory_gb=t.memory.peak / filled / 1e9, reserve_gb=0)))
+
+    assert ("expandable_segments" in printed("train")) == is_tight
+    assert "expandable_segments" not in printed("forward")

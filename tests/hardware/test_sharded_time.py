@@ -108,6 +108,23 @@ def test_a_slower_attention_kernel():
     assert slow["matmul"] == usual["matmul"]
 
 
+def test_training_that_hangs_on_the_attention_kernel_says_so(capsys):
+    def says_so(estimate):
+        return any("cuDNN" in sentence for sentence in estimate.assumptions)
+
+    options = {"mode": "train", "overrides": {"num_hidden_layers": 1}}
+    short, long = (tracer.trace("llama-3.1-8b", length, **options) for length in (2048, 131072))
+    assert says_so(long.on("h100")) and not says_so(long.on("a100")) and not says_so(short.on("h100", tuned=True))
+
+    line = "llama-3.1-8b --set num_hidden_layers=1 --seq-len 128k --mode train --attention-slowdown 0.7"
+    assert main(f"{line} --device h100 --format json".split()) == 0
+    cudnn = long.on(Device.like("h100", attention_slowdown=0.7))
+    assert json.loads(capsys.readouterr().out)["estimate"]["seconds"] == cudnn.seconds < long.on("h100").seconds
+    assert not says_so(cudnn)
+    assert main(line.split()) != 0
+    assert "--attention-slowdown needs a device" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])  # tensor parallelism leaves Mixtral's experts whole
 @pytest.mark.parametrize("parallel", [Parallel(fsdp=8), Parallel(dp=2, fsdp=2, tp=2, zero=1)])
 def test_utilisation_and_budget_are_of_the_whole_job(family, parallel):
@@ -153,6 +170,8 @@ def test_the_command_takes_the_kind_of_network(capsys):
     assert main([*step, "--fsdp", "64", "--device", "h100", "--format", "json"]) == 0
     t = tracer.trace("gpt2", 64, mode="train", overrides={"n_layer": 1}, parallel=Parallel(fsdp=64))
     direct = t.on(Device.like("h100", network="dedicated"))
-    assert json.loads(capsys.readouterr().out)["estimate"]["seconds"] == direct.seconds < t.on("h100").seconds
+    printed = json.loads(capsys.readouterr().out)["estimate"]
+    assert printed["seconds"] == direct.seconds < t.on("h100").seconds
+    assert (printed["network"], t.on("h100").to_dict()["network"]) == ("dedicated", "cloud")
     assert main(step) != 0
     assert "--network needs a device" in capsys.readouterr().err

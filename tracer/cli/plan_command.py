@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster").add_argument
     add("--device", required=True, metavar="NAME", help="such as h100; see `tracer list devices`")
     add("--devices", type=tracing.device_count, metavar="N", help="how many of them (default: the fewest that work)")
-    tracing.add_network_option(add)
+    tracing.add_device_options(add)
     add("--tuned", action="store_true", default=None, help="predict a compiled stack, not eager torch")
     add("--top", type=quantities.count_up_to(MAX_LAYOUTS), metavar="N", help="layouts to show (default: 10)")
     tracing.add_model_options(parser)
@@ -59,7 +59,7 @@ def run(args: Namespace) -> int:
 def _trace_command(args: Namespace, changes: dict[str, Any]) -> str:
     """The same model and device, for the command that traces one layout."""
     words = ["tracer", *["trace"] * (args.model in COMMANDS), args.model]
-    options = ("seq_len", *tracing.MEDIA_OPTIONS, "dtype", *tracing.RECIPE_OPTIONS, "device", "network")
+    options = ("seq_len", *tracing.MEDIA_OPTIONS, "dtype", *tracing.RECIPE_OPTIONS, "device", *tracing.DEVICE_OPTIONS)
     for option, value in tracing.given(args, *options).items():
         separator = "x" if option == "resolution" else ","
         if option != "recompute":  # each layout says so itself

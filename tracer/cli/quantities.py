@@ -98,10 +98,18 @@ def fraction(text: str) -> float:
     return float(value)
 
 
-def seconds(text: str) -> float:
+def _small(text: str, units: Mapping[str, int | Decimal], examples: str) -> float:
     if "," in text:  # "1,250" is one and a quarter in much of the world
-        raise ArgumentTypeError(f"{text!r} has a comma, which can be read two ways. Write it like 1.25 or 1250ms")
-    return float(_read(text, {"": 1, "s": 1, "ms": Decimal("0.001")}, "1.25 or 850ms", whole=False))
+        raise ArgumentTypeError(f"{text!r} has a comma, which can be read two ways. Write it like {examples}")
+    return float(_read(text, units, examples, whole=False))
+
+
+def factor(text: str) -> float:
+    return _small(text, {"": 1, "x": 1}, "0.7 or 1.2")
+
+
+def seconds(text: str) -> float:
+    return _small(text, {"": 1, "s": 1, "ms": Decimal("0.001")}, "1.25 or 850ms")
 
 
 def _shape(text: str, examples: str) -> tuple[int, ...]:

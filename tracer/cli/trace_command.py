@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("time").add_argument
     add("--device", metavar="NAME", help="such as h100; see `tracer list devices`")
     add("--devices", type=tracing.device_count, metavar="N", help="how many of them")
-    tracing.add_network_option(add)
+    tracing.add_device_options(add)
     add("--tuned", action="store_true", default=None, help="the step as a compiler or a serving engine runs it")
     add("--tokens", type=quantities.tokens, metavar="N", help="time a training run this long: 2e12, 2T, 50B")
     add("--mfu", type=quantities.fraction, metavar="X", help="with --tokens: assume this MFU, such as 0.4 or 40%%")
@@ -95,7 +95,8 @@ def _check(args: Namespace, output: Output) -> None:
     """All that can be refused before torch is imported."""
     if args.profile is not None:
         check_profile_options(args)
-    if tracing.device(args) is None and (options := tracing.given(args, "devices", "network", "advise", *QUESTIONS)):
+    options = tracing.given(args, "devices", *tracing.DEVICE_OPTIONS, "advise", *QUESTIONS)
+    if tracing.device(args) is None and options:
         raise TraceError(f"{tracing.flag(next(iter(options)))} needs a device. Add one, such as --device h100.")
     if args.mfu is not None and args.tokens is None:
         raise TraceError("--mfu is the speed assumed for a run. Add --tokens, or use --step-seconds to get your MFU.")

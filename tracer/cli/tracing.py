@@ -25,6 +25,7 @@ RECIPE_OPTIONS = ("autocast", "optimizer", *OPTIONS)
 TRAINING_OPTIONS = ("optimizer", "grad_accum", *(name for name, each in OPTIONS.items() if each.modes == ("train",)))
 STEP_OPTIONS = ("batch_size", "mode", "grad_accum", *RECIPE_OPTIONS)
 MEDIA_OPTIONS = ("resolution", "frames", "images")
+DEVICE_OPTIONS = ("network", "attention_slowdown")
 LAYOUT_OPTIONS = tuple(each.name for each in fields(Parallel))
 ALL_OPTIONS = ("seq_len", "dtype", "set", "input", *MEDIA_OPTIONS, *STEP_OPTIONS, *LAYOUT_OPTIONS)
 
@@ -48,14 +49,15 @@ def given(args: Namespace, *options: str) -> dict[str, Any]:
     return {option: value for option in options if (value := getattr(args, option, None)) is not None}
 
 
-def add_network_option(add: Callable[..., Any]) -> None:
+def add_device_options(add: Callable[..., Any]) -> None:
     add("--network", choices=networks(), help="between nodes: as AWS's EFA, or InfiniBand (default: by the job's size)")
+    add("--attention-slowdown", type=quantities.factor, metavar="X", help="your attention kernel's time, as a factor")
 
 
 def device(args: Namespace) -> "Device | None":
     from tracer.hardware.devices import find_device
 
-    return None if args.device is None else replace(find_device(args.device), **given(args, "network"))
+    return None if args.device is None else replace(find_device(args.device), **given(args, *DEVICE_OPTIONS))
 
 
 def add_model_options(parser: ArgumentParser) -> None:

@@ -28,6 +28,7 @@ _REAL_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "fl
 CONTEXT_BYTES = 0.7e9  # the CUDA context and its libraries, as out-of-memory messages show them on large GPUs
 CONTEXT_SHARE = 0.05  # the most that it takes of a small device
 ALLOCATOR_SHARE = 0.02  # workspaces, and blocks that the allocator holds but cannot use
+FRAGMENTED_SHARE = 0.12  # that the context and the default allocator take in most training steps, at the most
 _NAMING_KEYS = ("words", "aliases", "reported")
 _BRANDS = re.compile("nvidia|geforce|tesla|rtx|amd|instinct|google|tpu|intel|habana|gpu")
 _VARIANT = re.compile(r"sxm|pcie|nvl|\d+gb")
@@ -74,7 +75,7 @@ class Device:
     host_link_gb_s: float | None = None
     """To the host's memory, in one direction. By default 16 PCIe lanes of its architecture's generation."""
     attention_slowdown: float = 1
-    """How many times longer your fused attention's arithmetic takes than that of the calibrated flash attention."""
+    """How many times longer your fused attention's arithmetic takes than is predicted; below 1 if it is faster."""
     note: str = field(default="", repr=False)
     sources: tuple[str, ...] = field(default=(), repr=False)
     calibration: Calibration = field(default_factory=lambda: calibrations()[TYPICAL], repr=False)
@@ -150,6 +151,10 @@ class Device:
     def memory(self) -> int:
         """Bytes for tensors."""
         return self.visible_memory - self.reserve
+
+    def is_tight(self, nbytes: int) -> bool:
+        """Whether a training step fits only if the allocator wastes little."""
+        return (1 - FRAGMENTED_SHARE) * self.visible_memory < nbytes <= self.memory
 
     @property
     def bandwidth(self) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from tracer.errors import TraceError
 from tracer.graph.setup import Setup
 from tracer.hardware.capacity import predicted_limit
-from tracer.hardware.devices import catalogue
+from tracer.hardware.devices import Device, catalogue
 from tracer.hardware.estimate import Estimate
 from tracer.hardware.estimate.budget import Budget
 from tracer.interpreter.collector import collecting_rarely
@@ -78,6 +78,8 @@ class EstimateReport(Estimate, Printable):
         facts.append(("Memory", f"{memory_stack(self)}, {self._fit()}"))
         if len({memory_stack(stack) for stack in stacks}) > 1:
             facts.append(("Memory", f"{memory_stack(stacks[1])}, {_verdict(stacks[1])}"))
+        if tight := tightness(self) or tightness(stacks[1]):
+            facts.append(("Tight", tight))
         if step_seconds is not None:
             reading = self.reading(step_seconds)
             facts.append(("Measured", f"{units.duration(step_seconds)}: {reading}. {reading.meaning}"))
@@ -114,6 +116,7 @@ class EstimateReport(Estimate, Printable):
     ) -> dict[str, Any]:
         """Plain data, for JSON."""
         eager, tuned = sorted([self, self.on_other_stack()], key=attrgetter("tuned"))
+        network = self.device.in_job(self.devices).network
         names = (
             *("devices", "tuned", "global_batch", "compute_seconds", "memory_seconds", "bound", "intensity", "ridge"),
             *("seconds", "fits", "bytes_per_device", "largest_batch", "largest_batch_is_bound", "assumptions"),
@@ -121,6 +124,7 @@ class EstimateReport(Estimate, Printable):
         figures = {
             "device": self.device.name,
             "calibrated": self.device.calibrated,
+            "network": network if isinstance(network, str) else None,
             **{name: getattr(self, name) for name in names},
             "tokens_per_second": self.tokens_per_second if isfinite(self.tokens_per_second) else None,
             "samples_per_second": self.samples_per_second if isfinite(self.samples_per_second) else None,
@@ -178,6 +182,21 @@ class EstimateReport(Estimate, Printable):
 
 def memory_stack(estimate: Estimate) -> str:
     return "tuned" if estimate.tuned and not estimate.ledger.has_eager_counts else "eager"
+
+
+def tightness(estimate: Estimate) -> str:
+    """Empty unless the default allocator may run out of memory in a training step whose tensors fit."""
+    device, nbytes = estimate.device, estimate.bytes_per_device
+    if estimate.ledger.setup.mode != "train" or not device.is_tight(nbytes):
+        return ""
+    return f"The {memory_stack(estimate)} step {little_room(device, nbytes)}."
+
+
+def little_room(device: Device, nbytes: int) -> str:
+    return (
+        f"leaves {units.size(device.memory - nbytes)}, and torch's allocator may waste more. "
+        "Set PYTORCH_ALLOC_CONF=expandable_segments:True"
+    )
 
 
 def _verdict(estimate: Estimate) -> str:

@@ -188,7 +188,8 @@ def _recipe(ledger: Ledger) -> str:
         beside += (
             " on the average device" if ledger.setup.pipeline else " on each device" if ledger.setup.parallel else ""
         )
-        parts.append(f"{units.significant(held / trainable, 3)} bytes per trainable parameter{beside}")
+        each = units.significant(held / trainable, 3)
+        parts.append(f"{each} {'byte' if each == '1' else 'bytes'} per trainable parameter{beside}")
     return "; ".join(parts)
 
 

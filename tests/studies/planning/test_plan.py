@@ -149,7 +149,7 @@ def test_what_a_plan_says_beside_its_table():
     left_out = {"tp=5": "Not by tp=5.", "tp=3": "Not by tp=3.", "tp=3 ep": "Not by tp=3.", "ep": "It keeps a step."}
     shown = " ".join(str(replace(found, layouts=[full, replace(found.best, seconds=121)], left_out=left_out)).split())
     assert "119 s" in shown and "121 s" in shown
-    assert "leaves 1 GB for the allocator. Row 2 leaves 5%" in shown
+    assert "The fastest leaves 1 GB" in shown and "or take row 2: --mode train" in shown
     assert "Left out ep: It keeps a step. Left out tp=3, tp=5: Not by such a tp. Not tried" in shown
 
 

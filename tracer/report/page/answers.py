@@ -10,7 +10,7 @@ from tracer.hardware.estimate import Estimate
 from tracer.report import job
 from tracer.report.audit import verdict
 from tracer.report.breakdown import flops_per_token, macs_per_sample
-from tracer.report.estimates import memory_stack, prediction
+from tracer.report.estimates import memory_stack, prediction, tightness
 from tracer.report.memory import PARTS, MemoryBreakdown
 from tracer.report.page.times import WAITS, OperatorTime, waits
 from tracer.report.summary import Fact
@@ -85,6 +85,8 @@ def fit_answer(estimate: Estimate, other: Estimate | None, remedies: Sequence[Fa
     memory = fullest.footprint.memory
     scale = max(used, capacity, 1)
     facts = list(remedies)
+    if tight := tightness(estimate):
+        facts.append(("Tight", tight))
     if used == memory.peak:
         segments = memory_segments(memory, scale)
         largest = list(MemoryBreakdown(memory, "tensor").items())[:1]

@@ -11,6 +11,7 @@ from tracer.analysis.ledger import Ledger
 from tracer.graph.mesh import Parallel
 from tracer.hardware.devices import Device
 from tracer.hardware.estimate import Estimate
+from tracer.report.estimates import little_room
 from tracer.report.text import units
 from tracer.report.text.display import Block, Column, Facts, Paragraph, Record, Table, Tabular, Title
 from tracer.report.text.escape import for_terminal
@@ -18,7 +19,6 @@ from tracer.report.text.flags import flags_of
 from tracer.studies.planning.trainers import Run, TrainerFlags, megatron_flags, torchtitan_flags
 
 MAX_LAYOUTS = 1000
-SPARE = 0.05  # of the memory. A layout that leaves less is called tight
 _FIGURE = re.compile(r"[\d.,]+ [kMGT]?B\b| With --network .*")
 
 
@@ -219,13 +219,11 @@ class Plan(Tabular):
 
     def _tightness(self) -> list[tuple[str, str]]:
         """The fastest layout tends to fill the device, and the allocator needs room beside the tensors."""
-        roomy = [each for each in self.layouts if each.bytes_per_device <= (1 - SPARE) * self.device.memory]
+        roomy = [each for each in self.layouts if not self.device.is_tight(each.bytes_per_device)]
         if self.best is None or self.best in roomy:
             return []
-        spare = units.size(self.device.memory - self.best.bytes_per_device)
-        other = f"Row {self.layouts.index(roomy[0]) + 1} leaves" if roomy else "No row shown leaves"
-        flags = f": {roomy[0].flags}" if roomy else "."
-        return [("Tight", f"The fastest leaves {spare} for the allocator. {other} {SPARE:.0%} of the memory{flags}")]
+        other = f", or take row {self.layouts.index(roomy[0]) + 1}: {roomy[0].flags}" if roomy else "."
+        return [("Tight", f"The fastest {little_room(self.device, self.best.bytes_per_device)}{other}")]
 
     def _trainers(self) -> dict[str, TrainerFlags | None]:
         return {name: getattr(self.best, name, None) for name in TRAINERS}
