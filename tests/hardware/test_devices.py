@@ -128,6 +128,7 @@ def test_only_measured_devices_are_calibrated():
     assert calibrated == data_centre | {"rtx_4090", "rtx_5090"}
     assert not Device("h100_sxm", memory_gb=80, bandwidth_gb_s=1, tflops={"bf16": 1}).calibrated
     assert not Device.like("h100", bandwidth_gb_s=2400).calibrated
+    assert Device.like(Device.like("h100", reserve_gb=8), network="cloud").calibrated  # its kernels are the same
     assert all(device.sources for device in catalogue().values())
 
 

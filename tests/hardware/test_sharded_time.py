@@ -106,6 +106,9 @@ def test_a_slower_attention_kernel():
     usual, slow = (t.on(Device.like("h100", attention_slowdown=x)).by("kind") for x in (1, 2))
     assert slow["attention"].seconds == pytest.approx(2 * usual["attention"].seconds, rel=0.05)
     assert slow["matmul"] == usual["matmul"]
+    mistyped = t.on(Device.like("h100", attention_slowdown=0.07))
+    assert mistyped.by("kind")["attention"].seconds == pytest.approx(usual["attention"].flops / 989e12, rel=0.05)
+    assert any("0.07 times" in sentence for sentence in mistyped.assumptions)
 
 
 def test_training_that_hangs_on_the_attention_kernel_says_so(capsys):
@@ -119,7 +122,8 @@ def test_training_that_hangs_on_the_attention_kernel_says_so(capsys):
     line = "llama-3.1-8b --set num_hidden_layers=1 --seq-len 128k --mode train --attention-slowdown 0.7"
     assert main(f"{line} --device h100 --format json".split()) == 0
     cudnn = long.on(Device.like("h100", attention_slowdown=0.7))
-    assert json.loads(capsys.readouterr().out)["estimate"]["seconds"] == cudnn.seconds < long.on("h100").seconds
+    printed = json.loads(capsys.readouterr().out)["estimate"]
+    assert printed["seconds"] == cudnn.seconds < long.on("h100").seconds and printed["attention_slowdown"] == 0.7
     assert not says_so(cudnn)
     assert main(line.split()) != 0
     assert "--attention-slowdown needs a device" in capsys.readouterr().err

@@ -42,6 +42,15 @@ def assert_promises_hold(model, options, device, tuned=False):
     return advice
 
 
+def test_a_remedy_that_barely_fits_is_called_tight_and_a_roomy_one_is_named():
+    t = tracer.trace(LLAMA, **TRAINING)
+    cheapest = t.advise(with_room(0.9 * t.memory.peak)).cheapest
+    advice = t.advise(tracer.Device.like("h100", memory_gb=1.02 * cheapest.bytes_per_device / 1e9, reserve_gb=0))
+    assert advice.cheapest.is_tight and " tight " in str(advice)
+    named = dict(advice.remedies)["Tight"].partition("or take ")[2].partition(":")[0]
+    assert [(each.fits, each.is_tight) for each in advice if each.flags == named] == [(True, False)]
+
+
 def test_a_step_that_fits_is_offered_speed_first_and_then_memory():
     advice = assert_promises_hold(LLAMA, TRAINING | {"recompute": True, "batch_size": 1, "grad_accum": 4}, "h100")
     assert advice[0].lost_seconds < 0 and advice.cheapest is None

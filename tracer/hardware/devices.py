@@ -10,7 +10,7 @@ from importlib.resources import files
 from typing import Any
 
 from tracer.errors import TraceError, near_names
-from tracer.hardware.calibrations import GEFORCE, TYPICAL, Calibration, NetworkConstants, calibrations, networks
+from tracer.hardware.calibrations import TYPICAL, Calibration, NetworkConstants, calibrations, networks
 from tracer.limits import MAX_DEVICES, checked_count, checked_positive
 
 MOST_IN_A_CLOUD = 128  # devices of a job whose network is not named
@@ -29,6 +29,7 @@ CONTEXT_BYTES = 0.7e9  # the CUDA context and its libraries, as out-of-memory me
 CONTEXT_SHARE = 0.05  # the most that it takes of a small device
 ALLOCATOR_SHARE = 0.02  # workspaces, and blocks that the allocator holds but cannot use
 FRAGMENTED_SHARE = 0.12  # that the context and the default allocator take in most training steps, at the most
+_CHANGED = " (changed)"
 _NAMING_KEYS = ("words", "aliases", "reported")
 _BRANDS = re.compile("nvidia|geforce|tesla|rtx|amd|instinct|google|tpu|intel|habana|gpu")
 _VARIANT = re.compile(r"sxm|pcie|nvl|\d+gb")
@@ -119,12 +120,15 @@ class Device:
             changes["tflops"] = {**known.tflops, **_checked_peaks(changes["tflops"])}
         if "memory_gb" in changes:
             changes.setdefault("visible_gib", None)
-        return replace(known, **{"name": f"{known.name} (changed)", **changes})
+        return replace(known, **{"name": known.name.removesuffix(_CHANGED) + _CHANGED, **changes})
 
     @property
     def calibrated(self) -> bool:
         """Whether its kernel times were fitted to measurements of this very device."""
-        return self.name not in (TYPICAL, GEFORCE) and self.calibration.name == self.name
+        fitted = catalogue().get(self.name.removesuffix(_CHANGED))
+        if fitted is None or self.calibration.name != fitted.name:
+            return False
+        return (self.tflops, self.bandwidth_gb_s) == (fitted.tflops, fitted.bandwidth_gb_s)
 
     def in_job(self, devices: int) -> "Device":
         """With the kind of network that published jobs of that size are closest to, unless one was given."""

@@ -115,8 +115,9 @@ class KernelTimer:
         gemm = calibration.for_product(device.precision(kernel.dtype), is_grouped=is_grouped)
         peak = self.peaks.of(kernel)
         if isinstance(shape, Heads):
-            peak /= device.attention_slowdown * (1 + throttling * (calibration.training.attention_slowdown - 1))
-            peak /= eager_constants().attention_backward_slowdown if kernel.op.endswith("backward") else 1
+            slowdown = device.attention_slowdown * (1 + throttling * (calibration.training.attention_slowdown - 1))
+            slowdown *= eager_constants().attention_backward_slowdown if kernel.op.endswith("backward") else 1
+            peak /= max(slowdown, calibration.attention.compute)  # no kernel beats the peak
         elif kernel.is_product:
             if device.precision(kernel.dtype) != "float32":  # which leaves the matrix units idle
                 peak /= 1 + throttling * max(gemm.compute / calibration.training.product_share - 1, 0)

@@ -119,12 +119,14 @@ class EstimateReport(Estimate, Printable):
         network = self.device.in_job(self.devices).network
         names = (
             *("devices", "tuned", "global_batch", "compute_seconds", "memory_seconds", "bound", "intensity", "ridge"),
-            *("seconds", "fits", "bytes_per_device", "largest_batch", "largest_batch_is_bound", "assumptions"),
+            *("seconds", "fits", "is_tight", "bytes_per_device", "largest_batch", "largest_batch_is_bound"),
+            "assumptions",
         )
         figures = {
             "device": self.device.name,
             "calibrated": self.device.calibrated,
             "network": network if isinstance(network, str) else None,
+            "attention_slowdown": self.device.attention_slowdown,
             **{name: getattr(self, name) for name in names},
             "tokens_per_second": self.tokens_per_second if isfinite(self.tokens_per_second) else None,
             "samples_per_second": self.samples_per_second if isfinite(self.samples_per_second) else None,
@@ -133,7 +135,7 @@ class EstimateReport(Estimate, Printable):
             "eager_bytes_per_device": eager.bytes_per_device,
             "tuned_bytes_per_device": tuned.bytes_per_device,
             "launch_seconds": self.schedule.launch_seconds,
-            "communication_seconds": self.schedule.communication_seconds,
+            "communication_seconds": self.communication_seconds,
             "ranks": self.ranks.rows(),
             "traffic": self.traffic.rows(),
             "bubble": self.bubble,
@@ -185,11 +187,8 @@ def memory_stack(estimate: Estimate) -> str:
 
 
 def tightness(estimate: Estimate) -> str:
-    """Empty unless the default allocator may run out of memory in a training step whose tensors fit."""
-    device, nbytes = estimate.device, estimate.bytes_per_device
-    if estimate.ledger.setup.mode != "train" or not device.is_tight(nbytes):
-        return ""
-    return f"The {memory_stack(estimate)} step {little_room(device, nbytes)}."
+    room = little_room(estimate.device, estimate.bytes_per_device)
+    return f"The {memory_stack(estimate)} step {room}." if estimate.is_tight else ""
 
 
 def little_room(device: Device, nbytes: int) -> str:

@@ -16,6 +16,8 @@ import tracer
 from tests.support import meta, small_config
 from tracer import Device, Parallel
 from tracer.cli import main
+from tracer.studies.planning import search
+from tracer.studies.planning.trials import Trials
 
 WIDTH, HIDDEN, DEPTH = 1024, 4096, 6
 PARAMS = DEPTH * 2 * WIDTH * HIDDEN
@@ -100,6 +102,35 @@ def test_rows_of_a_tuned_encoder_decoder_are_those_of_direct_traces():
     assert_true_to_traces(found, config, 512)
 
 
+@pytest.fixture
+def no_spare_effort(monkeypatch):
+    """As when each trace is long, so that the forecasts decide."""
+    for effort in ("TABLE_EFFORT", "WINNER_EFFORT"):
+        monkeypatch.setattr(search, effort, 0)
+
+
+def test_a_plan_sees_that_cp_skips_the_pairs_of_a_dense_mask(no_spare_effort):
+    config = small_config("mistral", num_hidden_layers=1, sliding_window=256, hidden_size=512, head_dim=128)
+    device = Device.like("h100", node_size=1)  # which rules tp out
+    found = tracer.plan(config, 32_768, global_batch=2, device=device, devices=2, top=1, recompute=False)
+    replicas = tracer.trace(config, 32_768, mode="train", parallel=Parallel(dp=2)).on(device)
+    assert found.best.parallel.cp == 2 and found.best.seconds < replicas.seconds / 2
+    assert "flex_attention" in str(found) and "flex_attention" in str(replicas)
+
+
+def test_a_row_that_is_far_slower_than_its_forecast_gives_way(monkeypatch, no_spare_effort):
+    layout = Trials.layout
+
+    def with_slow_tp(trials, choice):
+        found = layout(trials, choice)
+        return replace(found, seconds=100.0) if choice.split.tp > 1 else found
+
+    monkeypatch.setattr(Trials, "layout", with_slow_tp)
+    device = Device.like("h100", scale_up_gb_s=1e6)
+    found = tracer.plan(Stack(), global_batch=2, device=device, devices=2, inputs=sequences, top=3, recompute=False)
+    assert [each.parallel.tp for each in found.layouts] == [1, 1, 1]
+
+
 def test_few_layouts_of_a_huge_cluster_are_traced():
     found = tracer.plan(Stack(), global_batch=2**18, device="h100", devices=2**16, inputs=sequences, top=1)
     assert found.traced < 40 < found.ranked / 10
@@ -145,7 +176,7 @@ def test_what_a_plan_says_beside_its_table():
     found = tracer.plan(config, 8, global_batch=2, device="h100", devices=1, top=2)
     assert "(16 tokens)" in str(found) and "writes attention out" in str(found) and "Tight" not in str(found)
     memory = found.device.memory
-    full = replace(found.layouts[0], bytes_per_device=memory - 10**9, seconds=119)
+    full = replace(found.layouts[0], bytes_per_device=memory - 10**9, is_tight=True, seconds=119)
     left_out = {"tp=5": "Not by tp=5.", "tp=3": "Not by tp=3.", "tp=3 ep": "Not by tp=3.", "ep": "It keeps a step."}
     shown = " ".join(str(replace(found, layouts=[full, replace(found.best, seconds=121)], left_out=left_out)).split())
     assert "119 s" in shown and "121 s" in shown

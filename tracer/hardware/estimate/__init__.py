@@ -186,6 +186,11 @@ class Estimate:
         return self.pipeline.seconds if self.pipeline else self.schedule.seconds
 
     @property
+    def communication_seconds(self) -> float:
+        """For which computation waits."""
+        return self.schedule.communication_seconds
+
+    @property
     def tokens_per_second(self) -> float:
         """Of the whole job. Of a recorded generation, the output tokens."""
         generation = self.ledger.setup.generation
@@ -251,6 +256,11 @@ class Estimate:
     @property
     def fits(self) -> bool:
         return self.bytes_per_device <= self.device.memory
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether it is a training step that fits only if the allocator wastes little."""
+        return self.ledger.setup.mode == "train" and self.device.is_tight(self.bytes_per_device)
 
     @property
     def largest_batch(self) -> int | None:

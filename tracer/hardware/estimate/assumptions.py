@@ -6,17 +6,17 @@ from dataclasses import replace
 from tracer.analysis.launches import Row
 from tracer.analysis.ledger import EAGER_COUNTS, Ledger
 from tracer.graph.generation import DRAFTS_ACCEPTED
-from tracer.graph.kernels import Heads, Transfer
+from tracer.graph.kernels import Transfer
 from tracer.hardware import host_link
 from tracer.hardware.calibrations import networks
 from tracer.hardware.collectives import crosses_nodes
 from tracer.hardware.devices import Device
+from tracer.hardware.estimate.attention import attention_assumptions
 from tracer.hardware.estimate.ranks import pipeline_assumptions
 from tracer.hardware.formats import format_assumptions
 from tracer.hardware.kernel_times import KernelTimer
 
 _NOTABLE_CHANGE = 0.01  # of the time
-_NOTABLE_ATTENTION = 0.1  # of the kernels' time
 
 
 def time_assumptions(ledger: Ledger, rows: list[Row], timer: KernelTimer, *, ideal_split: int) -> list[str]:
@@ -56,27 +56,13 @@ def time_assumptions(ledger: Ledger, rows: list[Row], timer: KernelTimer, *, ide
     if timer.throttling:
         burst, sustained = device.calibration.gemm.compute, device.calibration.training.product_share
         said.append(f"In a long run, the power limit slows products from {burst:.0%} of peak towards {sustained:.0%}.")
-    if _hangs_on_attention_kernel(timer):
-        said.append(
-            "Attention is timed between its usual kernels: torch's default, cuDNN, takes about 0.7 of that time, and "
-            "flash-attn 2 about 1.2. Give yours with --attention-slowdown, or as a Device's attention_slowdown."
-        )
+    said += attention_assumptions(ledger, timer)
     if timer.trainers > 1:
         said.append(
             f"All {timer.trainers:,} devices wait for the slowest, whose kernels take {timer.straggling - 1:.0%} "
             "longer than the mean."
         )
     return said
-
-
-def _hangs_on_attention_kernel(timer: KernelTimer) -> bool:
-    """The kernels were compared in training on Hopper, at its power limit."""
-    device, calls = timer.peaks.device, timer.peaks.calls
-    if not timer.throttling or device.architecture != "sm90" or device.attention_slowdown != 1:
-        return False
-    each = timer.seconds([kernel for kernel in calls if not isinstance(kernel.geometry, Transfer)])
-    attention = sum(each[kernel] * calls[kernel] for kernel in each if isinstance(kernel.geometry, Heads))
-    return attention > _NOTABLE_ATTENTION * sum(each[kernel] * calls[kernel] for kernel in each)
 
 
 def uses_network(rows: list[Row], device: Device) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, overload
 
 from tracer.hardware.estimate import Estimate
+from tracer.report.estimates import little_room
 from tracer.report.text import units
 from tracer.report.text.display import Block, Column, Facts, Paragraph, Record, Table, Tabular, Title
 
@@ -24,11 +25,16 @@ class Change:
     bytes_per_device: int
     host_bytes: int  # for each device
     fits: bool
+    is_tight: bool
     saved_bytes: int  # negative if it takes more
     lost_seconds: float  # negative if it is faster
 
     def record(self) -> Record:
         return {name: value for name, value in vars(self).items() if name != "options"}
+
+
+def _as_shown(change: Change) -> Record:
+    return change.record() | {"fits": "tight" if change.is_tight else change.fits}
 
 
 def _cheapest_of(changes: Iterable[Change]) -> Change | None:
@@ -90,7 +96,16 @@ class Advice(Tabular, Sequence[Change]):
         if self.cheapest is None:
             return [("To fit", "no change that was tried is enough. `tracer plan` searches all layouts and sizes.")]
         labelled = zip(("To fit", "Or"), named_remedies(self.changes), strict=False)
-        return [(label, _in_words(self.now, change)) for label, change in labelled]
+        return [(label, _in_words(self.now, change)) for label, change in labelled] + self._tightness(self.cheapest)
+
+    def _tightness(self, cheapest: Change) -> list[tuple[str, str]]:
+        if not cheapest.is_tight:
+            return []
+        roomy = _cheapest_of(change for change in self.changes if not change.is_tight)
+        other = f", or take {_in_words(self.now, roomy)}" if roomy else "."
+        return [
+            ("Tight", f"With {cheapest.flags}, it {little_room(self.now.device, cheapest.bytes_per_device)}{other}")
+        ]
 
     def _smaller_batch(self) -> list[tuple[str, str]]:
         """Advice keeps the batch, but inference has no accumulation, and whoever serves can take fewer at once."""
@@ -102,9 +117,9 @@ class Advice(Tabular, Sequence[Change]):
         return [("Batch", f"with no other change, {now.largest_batch:,} of the {setup.batch_size:,} fit at once")]
 
     def table(self) -> Table:
-        return self._table_of(self.changes, "flags")
+        return self._table_of([change.record() for change in self.changes], "flags")
 
-    def _table_of(self, changes: Iterable[Change], heading: str) -> Table:
+    def _table_of(self, records: list[Record], heading: str) -> Table:
         now = self.now
         columns = [
             *[Column("devices", "devices", units.whole)] * any(each.devices != now.devices for each in self),
@@ -112,10 +127,10 @@ class Advice(Tabular, Sequence[Change]):
             Column("saved_bytes", "vs now", lambda saved: units.signed_percent(-saved / now.bytes_per_device)),
             Column("seconds", "step", units.duration),
             Column("lost_seconds", "vs now", lambda lost: units.signed_percent(lost / now.seconds)),
-            Column("fits", "fits", lambda fits: "yes" if fits else "no"),
+            Column("fits", "fits", lambda fits: {True: "yes", False: "no"}.get(fits, fits)),
             Column("flags", heading),
         ]
-        return Table(columns, [change.record() for change in changes])
+        return Table(columns, records)
 
     def blocks(self) -> Sequence[Block]:
         now = self.now
@@ -129,7 +144,7 @@ class Advice(Tabular, Sequence[Change]):
             Facts([("Now", verdict), *self.remedies, *self._smaller_batch()]),
         ]
         for heading, is_exact in (("exact changes", True), ("changes to the numerics", False)):
-            if group := [change for change in self if change.is_exact == is_exact]:
+            if group := [_as_shown(change) for change in self if change.is_exact == is_exact]:
                 blocks.append(self._table_of(group, heading))
         if not self.changes:
             blocks.append(Paragraph("No option that was tried saves 1% of the time or of the memory."))

@@ -209,6 +209,7 @@ class Search:
             "bytes_per_device": then.bytes_per_device,
             "host_bytes": then.ledger.footprint.memory.host,
             "fits": then.fits,
+            "is_tight": then.is_tight,
             "saved_bytes": self._now.bytes_per_device - then.bytes_per_device,
             "lost_seconds": then.seconds - self._now.seconds,
         }

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from tracer.graph.kernels import Kernel, Transfer
+from tracer.graph.cost import Cost
+from tracer.graph.kernels import Heads, Kernel, Transfer
 from tracer.graph.mesh import Strategy
 from tracer.graph.nodes import BACKWARD, FORWARD, OPTIMIZER
 from tracer.hardware.collectives import transfer_seconds
@@ -124,7 +125,10 @@ class Loads:
         base = self.base(split)
         block, parallel = base.blocks[name], base.ledger.setup.parallel
         expert_share = (parallel.ep if parallel else 1) / split.ep
-        forward, backward = (self._work(base, name, phase, scale, expert_share) for phase in (FORWARD, BACKWARD))
+        forward, backward = (
+            self._skipping_masked(self._work(base, name, phase, scale, expert_share), split, name, phase)
+            for phase in (FORWARD, BACKWARD)
+        )
         waits = {phase: self._waiting(block.messages[phase], split, scale) for phase in (FORWARD, BACKWARD)}
         context = {FORWARD: self._context(split, name, FORWARD, scale, forward)}
         context[BACKWARD] = self._context(split, name, BACKWARD, scale, backward)
@@ -155,6 +159,16 @@ class Loads:
             experts=block.experts.times(expert_share),
             largest_gradient=block.largest_gradient * (expert_share if block.experts.numel else 1),
         )
+
+    def _skipping_masked(self, work: Work, split: Split, name: str, phase: str) -> Work:
+        """Under `cp`, fused attention skips the masked pairs that it computes without."""
+        if split.cp == 1 or not work.attention:
+            return work
+        kernels = self.base(split).blocks[name].kernels
+        fused = [each for each in kernels if each.phase == phase and isinstance(each.geometry, Heads)]
+        cost = Cost.total(kernel.cost for kernel in fused)
+        skipped = work.attention * cost.masked_run_flops / max(cost.hardware_flops, 1)
+        return work._replace(products=work.products - skipped, attention=work.attention - skipped)
 
     def _waiting(self, messages: Counter[Transfer], split: Split, scale: float) -> float:
         """Nothing runs beside the collectives of `tp` and `ep`."""

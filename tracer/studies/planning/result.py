@@ -38,6 +38,7 @@ class Layout:
     samples_per_second: float
     mfu: float | None  # None on a device with no 16-bit peak
     bytes_per_device: int
+    is_tight: bool
     assumptions: tuple[str, ...]
     options: dict[str, Any] = field(
         hash=False
@@ -58,12 +59,13 @@ class Layout:
             **step,
             loss=setup.recipe.loss,
             seconds=estimate.seconds,
-            communication_seconds=estimate.schedule.communication_seconds,
+            communication_seconds=estimate.communication_seconds,
             bubble=estimate.bubble,
             tokens_per_second=estimate.tokens_per_second,
             samples_per_second=estimate.samples_per_second,
             mfu=estimate.mfu(estimate.seconds) if has_peak else None,
             bytes_per_device=estimate.bytes_per_device,
+            is_tight=estimate.is_tight,
             assumptions=(*with_shares_of(whole.assumptions, estimate.ledger.assumptions), *estimate.assumptions),
             options={"mode": "train", **step} | ({"loss": "fused"} if chose_loss else {}),
             torchtitan=torchtitan_flags(run) if setup.takes_token_ids else None,
@@ -219,7 +221,7 @@ class Plan(Tabular):
 
     def _tightness(self) -> list[tuple[str, str]]:
         """The fastest layout tends to fill the device, and the allocator needs room beside the tensors."""
-        roomy = [each for each in self.layouts if not self.device.is_tight(each.bytes_per_device)]
+        roomy = [each for each in self.layouts if not each.is_tight]
         if self.best is None or self.best in roomy:
             return []
         other = f", or take row {self.layouts.index(roomy[0]) + 1}: {roomy[0].flags}" if roomy else "."

@@ -21,6 +21,7 @@ MEMORY_DOUBT = 0.15  # the most by which a forecast peak is taken to be too high
 HORIZON = 1.1  # the most by which a forecast time is taken to be too long
 # The shares by which corrected forecasts may be too high, for the first rivals of a row and for later ones
 SLIGHT, WIDE = Forecast(seconds=0, peak=0.04), Forecast(seconds=0.05, peak=MEMORY_DOUBT)
+CLEAR = Forecast(seconds=-0.1, peak=0)  # for rivals that lead even if their forecasts are too low
 # Efforts, in operators traced
 TABLE_EFFORT = 30_000  # what a table's rows leave of it goes to their rivals
 WINNER_EFFORT = 15_000  # beyond that, for layouts that look faster than the first row
@@ -57,6 +58,10 @@ class Search:
                 on_row()
         if not self._rows and not self._try_apart():
             self.holds_step()
+        most_traces = self.traces + top  # whatever the effort: a row may have turned out far slower than its forecast
+        while self.traces < most_traces and (candidate := self._next_rival(pool, ranked, top, CLEAR)):
+            pool.remove(candidate)
+            self._try(candidate)
         last_limit = self._trials.effort + WINNER_EFFORT
         for rows, doubt, most in (1, SLIGHT, last_limit), (top, SLIGHT, limit), (1, WIDE, limit), (top, WIDE, limit):
             while self._trials.effort < most and (candidate := self._next_rival(pool, ranked, rows, doubt)):
