@@ -187,8 +187,9 @@ def memory_stack(estimate: Estimate) -> str:
 
 
 def tightness(estimate: Estimate) -> str:
-    room = little_room(estimate.device, estimate.bytes_per_device)
-    return f"The {memory_stack(estimate)} step {room}." if estimate.is_tight else ""
+    if not estimate.is_tight:
+        return ""
+    return f"The {memory_stack(estimate)} step {little_room(estimate.device, estimate.bytes_per_device)}."
 
 
 def little_room(device: Device, nbytes: int) -> str:

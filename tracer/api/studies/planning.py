@@ -16,7 +16,6 @@ from tracer.capture.recipes.optimizers import OptimizerChoice
 from tracer.errors import TraceError, near_names
 from tracer.graph.recipe import OPTIONS, Recipe
 from tracer.hardware.devices import Device, find_device
-from tracer.hardware.estimate import Estimate
 from tracer.hardware.estimate.attention import DENSE_MASK
 from tracer.interpreter.collector import collecting_rarely
 from tracer.progress import progress
@@ -104,7 +103,7 @@ def plan(
     if trials.alone.priced.patterns.attention.score_products:
         notes.append(_WRITTEN_ATTENTION)
     is_unsaid = all(layout.parallel.cp > 1 for layout in layouts)  # a row without cp has it as an assumption
-    if is_unsaid and DENSE_MASK in Estimate(trials.alone, device, tuned=tuned).assumptions:
+    if is_unsaid and DENSE_MASK in trials.on_one_device.assumptions:
         notes.append(DENSE_MASK)
     unused = [words for name, words in _OTHER_LEVERS.items() if not recipe.get(name)]
 

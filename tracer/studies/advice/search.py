@@ -60,9 +60,11 @@ class Search:
 
     def _is_open(self, key: frozenset[Setting], change: Change, found: list[Change]) -> bool:
         """Whether it is shown, or is passed over for a few bytes that only a sketch says it lacks."""
+        if key in self._checked:
+            return False
         margin = self._margin(change.options)
         nearly_fits = not change.fits and change.bytes_per_device < self._now.device.memory * (1 + margin)
-        return margin > 0 and key not in self._checked and (nearly_fits or change in found)
+        return margin > 0 and (nearly_fits or change in found)
 
     def _traced_in_full(self, change: Change) -> Change | None:
         try:

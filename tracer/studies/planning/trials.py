@@ -50,7 +50,7 @@ class Trials:
             self.alone = self._ledger()
         if self.alone.setup.parallel:
             raise TraceError("The model is already sharded. Pass it as it was before, and the plan chooses a layout.")
-        Estimate(self.alone, device, tuned=tuned)  # refuses a dtype that the device has no peak for
+        self.on_one_device = Estimate(self.alone, device, tuned=tuned)  # refuses a dtype that it has no peak for
         self._sketcher = Sketcher.of(module, self._ledger, self.alone)
         if inputs:  # a fault in them is no layout's
             self._sketcher.shallow(batch_size=self.least_batch + 1)

@@ -72,11 +72,11 @@ class Sketcher:
         setup, parallel = self.whole.setup, parallel or self.whole.setup.parallel or Parallel()
         if not self.twins.copies and parallel.pp == 1:
             return 0  # it is traced in full
-        repeated = self.twins.running.copies
-        if tuned and len(set(map(stack_of, self.twins.running.of))) > 1:
+        running = self.twins.running
+        if tuned and len(set(map(stack_of, running.of))) > 1:
             return inf  # sketches of a tuned encoder-decoder have been 20% low
         has_uniform_update = setup.mode != "train" or str(optimizer).lower() in _UNIFORM_OPTIMIZERS
-        is_plain_sum = not tuned and len(repeated) <= 1 and parallel.virtual_stages == 1 and has_uniform_update
+        is_plain_sum = not tuned and len(running.copies) <= 1 and parallel.virtual_stages == 1 and has_uniform_update
         return 0 if is_plain_sum else _UNSURE_MARGIN
 
     def shallow(self, **changes: Any) -> Ledger:
